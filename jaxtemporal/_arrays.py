@@ -1,0 +1,62 @@
+"""Small array helpers shared by every layer."""
+
+import functools
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from ._status import is_eager
+
+# A GPU would otherwise round the factors to TF32.
+matmul = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
+
+
+def ratio(numerator: Array, denominator: Array) -> Array:
+    """Division in which an empty denominator gives zero, in value and in gradient."""
+    empty = denominator == 0
+    return jnp.where(empty, 0, numerator / jnp.where(empty, 1, denominator))
+
+
+def as_numbers(value: Any, name: str) -> Any:
+    """The value as a real array, left on the host if it is there."""
+    if isinstance(value, jax.Array):
+        array: Any = value
+    else:
+        try:
+            array = np.asarray(value) if is_eager(value) else jnp.asarray(value)
+        except ValueError:
+            raise ValueError(f"The rows of {name} differ in length.") from None
+    if array.dtype.kind in "OSUcmM":
+        raise ValueError(f"{name} must be an array of real numbers, not of {array.dtype}.")
+    return array
+
+
+def float_dtype(*values: Any) -> np.dtype:
+    """The widest float among the values, at least float32; JAX's default if none has a say."""
+    widths = [
+        max(value.dtype.itemsize, 4)
+        for value in values
+        if hasattr(value, "dtype")
+        and jnp.issubdtype(value.dtype, jnp.floating)
+        and not getattr(value, "weak_type", False)
+    ]
+    return jax.dtypes.canonicalize_dtype(np.dtype(f"float{8 * max(widths, default=8)}"))
+
+
+def as_count(value: Any, name: str, least: int = 1, most: int = 2_000_000_000) -> Any:
+    """A whole number within bounds, such as 100_000 or 1e5. A traced one passes unchecked."""
+    if not is_eager(value):
+        return value
+    try:
+        count = operator.index(value)
+    except TypeError:
+        if not (isinstance(value, float | np.floating) and value.is_integer()):
+            raise ValueError(f"{name} must be a whole number, not {value!r}.") from None
+        count = int(value)
+    if not least <= count <= most:
+        raise ValueError(f"{name} must be from {least:,} to {most:,}, not {count:,}.")
+    return count

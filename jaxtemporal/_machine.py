@@ -1,0 +1,102 @@
+"""The machine's cores and memory."""
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+import psutil
+
+Tree = TypeVar("Tree")
+
+
+def _device() -> jax.Device:
+    chosen = jax.config.jax_default_device
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def on_cpu() -> bool:
+    """Whether new work runs on the CPU rather than on an accelerator."""
+    return _device().platform == "cpu"
+
+
+def workers() -> int:
+    """How many programs to run at once. XLA runs a loop on one core, but fills a GPU alone."""
+    if not on_cpu():
+        return 1
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def _pool(threads: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(threads, thread_name_prefix="jaxtemporal")
+
+
+def jit_for_workers(function: Callable[..., Tree], **options: Any) -> Callable[..., Tree]:
+    """Compile with a CPU's widest vectors, which JAX allows only outside any other `jit`."""
+    return jax.jit(function, compiler_options={"xla_cpu_prefer_vector_width": 512}, **options)
+
+
+def fill_on_cores(
+    compute: Callable[[int], Tree],
+    total: int,
+    size: int,
+    progress: Callable[[int], object] | None = None,
+) -> Tree:
+    """Build `total` rows from `compute(start)`, which gives `size` of them, with a thread a core.
+
+    Parts of one size share one compilation, so the last part overlaps the one before it.
+    `progress` is told the number of new rows after each part.
+    """
+    # These settings are thread-local: a worker would silently fall back to float32.
+    x64, device = jax.config.jax_enable_x64, jax.config.jax_default_device
+    lock = threading.Lock()
+    outputs: list[Tree] = []
+
+    def fill(start: int) -> int:
+        first = max(min(start, total - size), 0)
+        with jax.enable_x64(x64), jax.default_device(device):
+            part = jax.tree.map(np.asarray, compute(first))
+        with lock:
+            if not outputs:
+                outputs.append(jax.tree.map(lambda leaf: _aligned(leaf, total), part))
+        stop = min(start + size, total)
+        for output, leaf in zip(jax.tree.leaves(outputs), jax.tree.leaves(part), strict=True):
+            output[start:stop] = leaf[start - first : stop - first]
+        return stop - start
+
+    with contextlib.closing(_pool(workers()).map(fill, range(0, total, size))) as parts:
+        for rows in parts:
+            if progress is not None:
+                progress(rows)
+    return jax.device_put(outputs[0])
+
+
+def _aligned(like: np.ndarray, rows: int) -> np.ndarray:
+    """An empty array on a 64-byte boundary, which JAX can adopt without a copy."""
+    size = rows * like[0].nbytes
+    buffer = np.empty(size + 64, np.uint8)
+    start = -buffer.ctypes.data % 64
+    return buffer[start : start + size].view(like.dtype).reshape(rows, *like.shape[1:])
+
+
+def free_memory() -> int:
+    """Bytes that new arrays can take on the device."""
+    stats = _device().memory_stats()
+    if stats and "bytes_limit" in stats:
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    return psutil.virtual_memory().available
+
+
+def check_memory(needed: int, request: str, remedy: str) -> None:
+    """Refuse work that cannot fit, before any of it is done."""
+    if needed > 2**26 and needed > (free := free_memory()):
+        raise MemoryError(
+            f"{request} would need about {needed / 1e9:,.1f} GB of memory, and "
+            f"{free / 1e9:,.1f} GB is free. {remedy}"
+        )

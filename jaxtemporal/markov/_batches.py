@@ -1,0 +1,83 @@
+"""Batches of chains, cut into tiles that stay in a CPU's cache and shared among its cores."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from .._machine import fill_on_cores, jit_for_workers, on_cpu, workers
+from .._status import is_eager
+from ._lanes import FEWEST_LANES, MOST_STATES_IN_LANES
+
+# Below this many matrix entries, starting a thread costs more than it saves.
+_FEWEST_SHARED_ENTRIES = 2**17
+# Parts this small reuse their memory, where larger ones would fault in fresh pages.
+_PART_ENTRIES = 2**19
+
+
+def _tile_size(states: int) -> int:
+    return 256 if states <= 6 else 64 if states <= MOST_STATES_IN_LANES else 8
+
+
+def map_in_tiles(function: Callable[..., Any], transitions: Array, *arrays: Array) -> Any:
+    """Apply a batched function to tiles of the leading axis, and join the results."""
+    chains, states = transitions.shape[:2]
+    size = _tile_size(states)
+    if chains < 2 * size or not on_cpu():
+        return function(transitions, *arrays)
+    tiles = -(-chains // size)
+
+    def cut(array: Array) -> Array:
+        padding = [(0, tiles * size - chains)] + [(0, 0)] * (array.ndim - 1)
+        return jnp.pad(array, padding, mode="edge").reshape(tiles, size, *array.shape[1:])
+
+    results = lax.map(lambda tile: function(*tile), [cut(each) for each in (transitions, *arrays)])
+    return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[:chains], results)
+
+
+def over_chains(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Lift a function of one chain, written for lanes, to leading batch axes.
+
+    Its first argument is the transitions. The others have the same leading axes, or are scalars.
+    """
+
+    def on_tile(*arrays: Array) -> Any:
+        chains, states = arrays[0].shape[:2]
+        if chains < FEWEST_LANES or states > MOST_STATES_IN_LANES:
+            return jax.vmap(function)(*arrays)
+        results = function(*(jnp.moveaxis(array, 0, -1) for array in arrays))
+        return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), results)
+
+    def batched(*arrays: Array) -> Any:
+        batch = arrays[0].shape[:-2]
+        if not batch:
+            return function(*arrays)
+        full = (array if array.ndim else lax.broadcast(array, batch) for array in arrays)
+        results = map_in_tiles(on_tile, *(lax.collapse(array, 0, len(batch)) for array in full))
+        return jax.tree.map(lambda leaf: leaf.reshape(batch + leaf.shape[1:]), results)
+
+    in_place, in_worker = jax.jit(batched), jit_for_workers(batched)
+
+    def on_all_cores(*arrays: Array) -> Any:
+        chains, states = arrays[0].shape[0], arrays[0].shape[-1]
+        entries = arrays[0].size
+        shared = arrays[0].ndim > 2 and chains > 1 and entries >= _FEWEST_SHARED_ENTRIES
+        if not (shared and on_cpu() and is_eager(arrays)):
+            return in_place(*arrays)
+        size = math.ceil(chains / (workers() * math.ceil(entries / workers() / _PART_ENTRIES)))
+        if size > (tile := _tile_size(states)):
+            size = min(size + -size % tile, chains)
+        views = [np.asarray(array) for array in arrays]
+
+        def solve(start: int) -> Any:
+            part = slice(start, start + size)
+            return in_worker(*(view[part] if view.ndim else view for view in views))
+
+        return fill_on_cores(solve, chains, size)
+
+    return on_all_cores

@@ -1,0 +1,101 @@
+"""Expected visits before a chain enters its root, by elimination that never subtracts.
+
+They are the entries of (I − Q)⁻¹, where Q is the chain less its moves into the root. Gauss–Jordan
+elimination subtracts only to form its pivots, 1 − Q(k,k). Grassmann, Taksar and Heyman's idea is to
+add up the row's other probabilities instead. Every entry of the inverse then has a small relative
+error, however small it is.
+
+Chains lie along the first axis or along the last; the other has length one.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from .._arrays import matmul
+from ._lanes import FEWEST_LANES, MOST_STATES_IN_LANES
+
+
+def expected_visits(
+    transitions: Float[Array, "first S S last"], root: Int[Array, "first 1 1 last"], leak: float
+) -> Float[Array, "first S S last"]:
+    """Mean visits to y from x, the start included, with `leak` added to each move to the root.
+
+    The root's own column is left holding scratch values.
+    """
+    chains, size = transitions.shape[:2]
+    if size > (MOST_STATES_IN_LANES if chains >= 8 else 48):
+        return _panel_by_panel(transitions[..., 0], root[..., 0], leak)[..., None]
+    _, columns = _indices(transitions)
+    return _state_by_state(jnp.where(columns == root, transitions + leak, transitions), root)
+
+
+def _indices(table: Array) -> tuple[Array, Array]:
+    rows, columns = (jnp.arange(length, dtype=jnp.int32) for length in table.shape[1:3])
+    return rows.reshape(1, -1, 1, 1), columns.reshape(1, 1, -1, 1)
+
+
+def _state_by_state(table: Array, root: Array) -> Array:
+    """Pivot on each row but the root's. The root's column collects the chance of leaving."""
+    if len(table) >= FEWEST_LANES:
+        return _state_by_state(table.swapaxes(0, 3), root.swapaxes(0, 3)).swapaxes(0, 3)
+    rows, columns = _indices(table)
+
+    def cross(table: Array, k: Array) -> tuple[Array, Array]:
+        row = lax.dynamic_index_in_dim(table, k, axis=1, allow_negative_indices=False)
+        column = lax.dynamic_index_in_dim(table, k, axis=2, allow_negative_indices=False)
+        leaving = jnp.where((columns > k) | (columns == root), row, 0).sum(axis=2, keepdims=True)
+        stay = jnp.where(k == root, 0, 1 / leaving)
+        return jnp.where(columns == k, 1, row) * stay, jnp.where(rows == k, 1, column)
+
+    # Carrying the next pivot's row and column lets XLA update the table in place.
+    def pivot(k: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        table, row, column = carry
+        replaced = ((rows == k) | (columns == k)) & (k != root)
+        table = jnp.where(replaced, 0, table) + column * row
+        return table, *cross(table, k + 1)
+
+    first = (root == 0).all().astype(jnp.int32)
+    return lax.fori_loop(first, jnp.int32(rows.size), pivot, (table, *cross(table, first)))[0]
+
+
+def _panel_by_panel(table: Float[Array, "chains S S"], root: Array, leak: float) -> Array:
+    """Pivot on a panel of states at once, which turns most of the work into matrix products."""
+    chains, size, _ = table.shape
+    width = 8 if size <= 64 else 16 if size <= 256 else 64
+    extra = -size % width
+    states = jnp.arange(size + extra, dtype=jnp.int32)
+    exits = jnp.take_along_axis(table, root, axis=2, mode="promise_in_bounds")[..., 0]
+    exits = jnp.pad(exits + leak, ((0, 0), (0, extra)), constant_values=1)
+    table = jnp.pad(table, ((0, 0), (0, extra), (0, extra)))
+    table = jnp.where(states[None, None] == root, 0, table)
+    last_column = jnp.full((chains, 1, 1, 1), width, jnp.int32)
+
+    def pivot(carry: tuple[Array, Array], start: Array) -> tuple[tuple[Array, Array], None]:
+        def panel(array: Array, axis: int) -> Array:
+            return lax.dynamic_slice_in_dim(array, start, width, axis, allow_negative_indices=False)
+
+        table, exits = carry
+        identity = (states[None] == start + states[:width, None]).astype(table.dtype)
+        # Masks are factors here, because XLA does not vectorise the same choices made by `where`.
+        outside = 1 - matmul(jnp.ones(width, table.dtype), identity)
+        rows, panel_exits = panel(table, 1), panel(exits, 1)
+        leaving = panel_exits + matmul(rows, (states >= start + width).astype(table.dtype))
+        block = jnp.concatenate([panel(rows, 2), leaving[..., None]], axis=2)
+        visits = _state_by_state(block[..., None], last_column)[:, :, :width, 0]
+        rows = matmul(visits, rows * outside[None, None] + identity[None])
+        columns = panel(table, 2) * outside[None, :, None] + identity.T[None]
+        table = table * (outside[None] * outside[:, None])[None] + _product(columns, rows)
+        exits += jax.vmap(matmul)(columns, jax.vmap(matmul)(visits, panel_exits))
+        return (table, exits), None
+
+    (table, _), _ = lax.scan(pivot, (table, exits), states[::width])
+    return table[:, :size, :size]
+
+
+def _product(left: Array, right: Array) -> Array:
+    """A batched matrix product. A thin one is spelled out, so that it fuses with its use."""
+    if left.shape[2] > 8:
+        return matmul(left, right)
+    return sum(left[:, :, k, None] * right[:, None, k] for k in range(left.shape[2]))

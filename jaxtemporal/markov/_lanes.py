@@ -1,0 +1,46 @@
+"""Products and sums for one chain, or for many small chains side by side on a last axis, the lanes.
+
+A row of 4 or 8 numbers is too short for a CPU's vector unit, and `vmap` puts its batch first, where
+XLA cannot vectorise over it. Code written with these helpers runs in either layout.
+"""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from .._arrays import matmul
+
+# XLA unrolls shorter loops instead of vectorising them.
+FEWEST_LANES = 48
+MOST_STATES_IN_LANES = 24
+
+
+def _sum(array: Array, axis: int) -> Array:
+    # Spelled so that XLA fuses it. A plain sum goes to a library call, three times slower here.
+    return lax.reduce(array, array.dtype.type(0), lambda total, term: total - (-term), (axis,))
+
+
+def row_sums(matrix: Float[Array, "S S *lanes"]) -> Float[Array, "S *lanes"]:
+    if matrix.ndim == 2:
+        return matmul(matrix, jnp.ones(matrix.shape[1], matrix.dtype))
+    return _sum(matrix, 1)
+
+
+def matvec(matrix: Float[Array, "S S *lanes"], vector: Array) -> Float[Array, "S *lanes"]:
+    return matmul(matrix, vector) if matrix.ndim == 2 else _sum(matrix * vector[None], 1)
+
+
+def vecmat(vector: Array, matrix: Float[Array, "S S *lanes"]) -> Float[Array, "S *lanes"]:
+    return matmul(vector, matrix) if matrix.ndim == 2 else _sum(vector[:, None] * matrix, 0)
+
+
+def dot(left: Float[Array, "S *lanes"], right: Array) -> Float[Array, "*lanes"]:
+    return matmul(left, right) if left.ndim == 1 else _sum(left * right, 0)
+
+
+def one_hot(state: Array, states: int) -> Bool[Array, "S *lanes"]:
+    return lax.broadcasted_iota(state.dtype, (states, *state.shape), 0) == state[None]
+
+
+def diagonal(matrix: Float[Array, "S S *lanes"]) -> Float[Array, "S *lanes"]:
+    return lax.collapse(matrix, 0, 2)[:: len(matrix) + 1]

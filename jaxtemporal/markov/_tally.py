@@ -1,0 +1,140 @@
+"""All that the MLE needs to know of a path, in memory that does not grow with its length."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from .._arrays import as_count, as_numbers, float_dtype, ratio
+from .._display import Printable
+from .._status import is_eager
+from ._validation import check_dense_size
+
+# Sums of this many float32 terms are still accurate; longer paths are merged from pieces.
+_PIECE = 2**13
+
+
+class Tally(Printable):
+    """The moves seen along each edge, (arm, state, next state), and the rewards they paid.
+
+    Attributes:
+        counts: the number of moves.
+        mean: their mean reward, or zero where there were none.
+        spread: the sum of their rewards' squared distances from that mean.
+    """
+
+    counts: Int[Array, "A S S"]
+    mean: Float[Array, "A S S"]
+    spread: Float[Array, "A S S"]
+
+    @property
+    def visits(self) -> Int[Array, "A S"]:
+        """The number of steps that ran each arm in each state."""
+        return self.counts.sum(axis=-1, dtype=self.counts.dtype)
+
+    @classmethod
+    def empty(cls, num_arms: int, num_states: int, dtype: Any = float) -> "Tally":
+        """The tally of no steps."""
+        zeros = jnp.zeros((num_arms, num_states, num_states), dtype)
+        return cls(zeros.astype(jnp.int32), zeros, zeros)
+
+    @classmethod
+    def from_path(
+        cls,
+        states: Any,
+        arms: Any,
+        rewards: Any,
+        *,
+        num_states: int | None = None,
+        num_arms: int | None = None,
+    ) -> "Tally":
+        """Tally n steps, given their n + 1 states, n arms and n rewards.
+
+        States and arms count from 0. Their numbers default to what the path shows, and must be
+        given under `jit` or `vmap`.
+
+        >>> Tally.from_path([0, 1, 1, 0], [0, 1, 1], [2.0, 0.0, 1.0]).visits.tolist()
+        [[1, 0], [0, 2]]
+        """
+        dtype = float_dtype(rewards)
+        states, arms = as_numbers(states, "states"), as_numbers(arms, "arms")
+        rewards = as_numbers(rewards, "rewards")
+        if not (arms.ndim == 1 and arms.shape == rewards.shape and states.shape == (arms.size + 1,)):
+            raise ValueError(
+                "A path of n steps has n + 1 states, n arms and n rewards, but their shapes are "
+                f"{states.shape}, {arms.shape} and {rewards.shape}."
+            )
+        as_count(arms.size, "The number of steps")
+        num_states = _count_labels(states, "state", num_states, least=1)
+        num_arms = _count_labels(arms, "arm", num_arms, least=2)
+        check_dense_size(num_arms, num_states)
+        if is_eager(rewards) and not (finite := np.isfinite(rewards)).all():
+            raise ValueError(f"The reward at step {finite.argmin()} is NaN or infinite.")
+        states, arms = states.astype(np.int32), arms.astype(np.int32)
+        return _tally_path(states, arms, rewards.astype(dtype), (num_arms, num_states, num_states))
+
+    def merge(self, other: "Tally") -> "Tally":
+        """The tally of both sets of steps, such as two days' or two regions'."""
+        if self.counts.shape != other.counts.shape:
+            raise ValueError(
+                f"Tallies of shapes {self.counts.shape} and {other.counts.shape} cannot be merged. "
+                "Give both the same num_states and num_arms."
+            )
+        counts = self.counts + other.counts
+        own, total = self.counts.astype(self.mean.dtype), counts.astype(self.mean.dtype)
+        share = ratio(other.counts.astype(total.dtype), total)
+        shift = other.mean - self.mean
+        spread = self.spread + other.spread + own * share * shift * shift
+        return Tally(counts, self.mean + share * shift, spread)
+
+
+def _count_labels(labels: Any, kind: str, count: int | None, least: int) -> int:
+    if count is not None:
+        count = as_count(count, f"num_{kind}s", least)
+    if not is_eager(labels):
+        if count is None:
+            raise ValueError(f"Pass num_{kind}s to Tally.from_path under jit or vmap.")
+        return count
+    labels = np.asarray(labels)
+    valid = (labels >= 0) & (labels < (count or np.inf))
+    if labels.dtype.kind == "f":
+        valid &= labels == np.floor(labels)
+    if not valid.all():
+        step = valid.argmin()
+        bound = "" if count is None else f" to {count - 1}"
+        raise ValueError(
+            f"The {kind} at step {step} is {labels[step]}, not a whole number from 0{bound}."
+        )
+    return count or max(int(labels.max()) + 1, least)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _tally_path(states: Array, arms: Array, rewards: Array, shape: tuple[int, int, int]) -> Tally:
+    num_edges = math.prod(shape)
+    edges = (arms * shape[1] + states[:-1]) * shape[2] + states[1:]
+    piece = min(max(_PIECE, num_edges // 16), len(arms))
+    padding = (0, -len(arms) % piece)
+    pieces = jnp.pad(edges, padding, constant_values=num_edges), jnp.pad(rewards, padding)
+
+    def add_piece(tally: Tally, piece: list[Array]) -> tuple[Tally, None]:
+        edges, rewards = piece
+
+        def total(values: Array) -> Array:
+            return jax.ops.segment_sum(values, edges, num_edges)
+
+        counts = total(jnp.ones_like(edges))
+        rough = ratio(total(rewards), counts.astype(rewards.dtype))
+        mean = rough + ratio(total(rewards - rough[edges]), counts.astype(rewards.dtype))
+        spread = total((rewards - mean[edges]) ** 2)
+        return tally.merge(Tally(*(each.reshape(shape) for each in (counts, mean, spread)))), None
+
+    empty = Tally.empty(shape[0], shape[1], rewards.dtype)
+    tally, _ = lax.scan(add_piece, empty, [array.reshape(-1, piece) for array in pieces])
+    # A traced label out of range cannot raise, and must not pass for another edge.
+    in_range = ((states >= 0) & (states < shape[1])).all() & ((arms >= 0) & (arms < shape[0])).all()
+    return Tally(tally.counts, jnp.where(in_range, tally.mean, jnp.nan), tally.spread)

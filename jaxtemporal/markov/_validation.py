@@ -1,0 +1,106 @@
+"""What makes a chain valid: named errors for known values, and NaN for traced ones."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._machine import check_memory
+from ._lanes import row_sums
+
+# Rows stored in float32, or printed to five decimals, miss 1 by less than this.
+_SUM_TOLERANCE = 1e-4
+# What 1 − p − q can come to in float32 when it should be zero.
+_LEAST_PROBABILITY = -2.5e-7
+# Copies of the transitions that the heaviest solver keeps alive.
+_WORKING_COPIES = 10
+
+Place = Callable[[tuple[int, ...]], str]
+
+
+def normalised(rows: Float[Array, "rows n *lanes"]) -> Float[Array, "rows n *lanes"]:
+    """Rows of probabilities with their rounding removed. An invalid row turns to NaN."""
+    rows = jnp.where(rows < 0, jnp.where(rows < _LEAST_PROBABILITY, jnp.nan, 0), rows)
+    sums = row_sums(rows)[:, None]
+    return rows * jnp.where(abs(sums - 1) <= _SUM_TOLERANCE, 1 / sums, jnp.nan)
+
+
+def check_dense_size(chains: int, states: int) -> None:
+    """Refuse transition matrices that could not be solved in memory."""
+    needed = _WORKING_COPIES * 8 * chains * states**2
+    check_memory(needed, f"{chains} dense chains of {states:,} states", "Use fewer states.")
+
+
+def check_distributions(rows: Any, place: Place) -> None:
+    """Name the first row that is not a probability distribution."""
+    rows = np.asarray(rows)
+    sums = rows.sum(axis=-1, dtype=float)
+    valid = (abs(sums - 1) <= _SUM_TOLERANCE) & (rows.min(axis=-1) >= _LEAST_PROBABILITY)
+    if valid.all():
+        return
+    index = _first(~valid)
+    row = rows[index]
+    if not np.isfinite(row).all():
+        problem = f"must be finite, but include {_spelled(row[~np.isfinite(row)][0])}"
+    elif row.min() < _LEAST_PROBABILITY:
+        problem = f"must not be negative, but include {row.min():.6g}"
+    else:
+        problem = f"must sum to 1, but sum to {sums[index]:.6g}"
+    raise ValueError(f"The probabilities of {place(index)} {problem}.")
+
+
+def check_chains(transitions: Any, rewards: Any, reward_variance: Any, chain: Place) -> None:
+    """Name the first fault in a batch of chains. `chain` names one by its leading indices."""
+    axes = np.ndim(transitions) - 2
+
+    def place(index: tuple[int, ...]) -> str:
+        return f"{chain(index[:axes])}, row {index[axes]}" if index else "every row"
+
+    check_distributions(transitions, place)
+    for name, values, least in ("reward", rewards, -np.inf), ("reward variance", reward_variance, 0):
+        values = np.asarray(values)
+        if (invalid := ~np.isfinite(values) | (values < least)).any():
+            index = _first(invalid)
+            rule = "finite" if least < 0 else "finite and not negative"
+            raise ValueError(
+                f"The {name} of {place(index)} must be {rule}, but is {_spelled(values[index])}."
+            )
+    possible = np.asarray(transitions) > 0
+    # A state that all others can enter leaves room for one class only.
+    for index in map(tuple, np.argwhere(~possible.all(axis=-2).any(axis=-1)).tolist()):
+        check_one_class(possible[index], chain(index))
+
+
+def check_one_class(possible: np.ndarray, chain: str) -> None:
+    """Name the recurrent classes of a chain that has several."""
+    classes = recurrent_classes(possible)
+    if len(classes) > 1:
+        listed = _abridged(["{" + _abridged(list(map(str, states))) + "}" for states in classes])
+        raise ValueError(
+            f"There are {len(classes)} recurrent classes in {chain}: states {listed}. Its long-run "
+            "reward depends on where it starts. Link the classes, or keep only one."
+        )
+
+
+def recurrent_classes(possible: np.ndarray) -> list[np.ndarray]:
+    """The states of each closed class, given which moves are possible."""
+    from scipy.sparse import csgraph, csr_array
+
+    count, labels = csgraph.connected_components(csr_array(possible), connection="strong")
+    sources, targets = np.nonzero(possible)
+    closed = np.setdiff1d(np.arange(count), labels[sources[labels[sources] != labels[targets]]])
+    return sorted((np.flatnonzero(labels == label) for label in closed), key=min)
+
+
+def _first(mask: np.ndarray) -> tuple[int, ...]:
+    return tuple(np.argwhere(mask)[0].tolist())
+
+
+def _spelled(value: float) -> str:
+    return "NaN" if np.isnan(value) else f"{value:.6g}"
+
+
+def _abridged(items: list[str]) -> str:
+    return ", ".join(items if len(items) <= 8 else [*items[:6], "...", items[-1]])

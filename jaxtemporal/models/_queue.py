@@ -1,0 +1,30 @@
+"""A queue whose arms change the rate of arrivals."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike
+
+from ..markov._model import Model
+from ._building import birth_death, count_states, per_arm
+
+
+def queue(states: int = 30, arrival: Any = (0.3, 0.4), departure: ArrayLike = 0.45) -> Model:
+    """A queue of length 0 to states − 1, whose reward is its length.
+
+    Each step brings one arrival, unless the queue is full, or one departure, unless it is empty.
+
+    Args:
+        states: the number of lengths.
+        arrival: the chance of an arrival, for each arm.
+        departure: the chance of a departure.
+    """
+    return Model(*_build(count_states(states, "states", 2), per_arm(arrival, "arrival"), departure))
+
+
+@jax.jit(static_argnums=0)
+def _build(states: int, arrival: Array, departure: Array) -> tuple[Array, Array]:
+    ones = jnp.ones((len(arrival), states), arrival.dtype)
+    lengths = ones * jnp.arange(states, dtype=ones.dtype)[None]
+    return birth_death(arrival * ones, departure * ones), lengths

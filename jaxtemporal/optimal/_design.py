@@ -1,0 +1,71 @@
+"""The design that gives the MLE its least variance."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from .._display import Printable
+from .._status import Status, first_failure, is_eager, nan_on_failure, raise_on_failure, require
+from ..markov._model import Model, arm_transitions, solve_arms
+from ._solver import minimise
+from ._variance import control_factors
+
+
+class OptimalDesign(Printable):
+    """The minimiser of the MLE's asymptotic variance, with its certificate.
+
+    Attributes:
+        kappa: the long-run share of steps that run each arm in each state.
+        probabilities: the chance of each arm in each state that gives those shares.
+        variance: V*, the least n · Var(MLE) of any design.
+        gap: the relative duality gap. The true minimum is at least variance · (1 − gap).
+        steps: the number of projected-gradient steps taken.
+        status: see `Status`.
+    """
+
+    kappa: Float[Array, "A S"]
+    probabilities: Float[Array, "A S"]
+    variance: Float[Array, ""]
+    gap: Float[Array, ""]
+    steps: Int[Array, ""]
+    status: Int[Array, ""]
+
+
+def optimal_design(model: Model, *, tolerance: ArrayLike | None = None) -> OptimalDesign:
+    """Minimise Σ π(a,x)² σ²(a,x) / κ(a,x) over the occupancies κ that a design can reach.
+
+    Args:
+        model: the system.
+        tolerance: the gap to certify. The default is 1e-8 in float64 and 5e-5 in float32.
+
+    >>> from jaxtemporal import models
+    >>> print(f"{optimal_design(models.queue(10)).variance:.0f}")
+    914
+    """
+    if tolerance is not None and is_eager(tolerance) and not 0 < tolerance < 1:
+        raise ValueError(f"tolerance must be between 0 and 1, not {tolerance}.")
+    design = _optimal_design(model, tolerance)
+    raise_on_failure(design.status, "The optimal design")
+    return design
+
+
+@jax.jit
+def _optimal_design(model: Model, tolerance: ArrayLike | None) -> OptimalDesign:
+    dtype = model.transitions.dtype
+    if tolerance is None:
+        tolerance = 1e-8 if dtype == jnp.float64 else 5e-5
+    arms, _ = solve_arms(model)
+    root_weights = arms.stationary * jnp.sqrt(control_factors(model) * arms.step_variance)
+    unit = root_weights.max()
+    # Without any noise every design is exact; plan as if all cells were equally noisy.
+    relative = jnp.where(unit > 0, root_weights / unit, arms.stationary)
+    end = minimise(arm_transitions(model), relative, jnp.asarray(tolerance, dtype))
+    variance = end.point.variance * unit * unit
+    status = first_failure(
+        *arms.status,
+        end.point.status,
+        require(end.gap <= tolerance, Status.NOT_CONVERGED),
+        require(jnp.isfinite(variance), Status.IMPRECISE),
+    )
+    values = nan_on_failure(status, (end.point.kappa, end.point.policy, variance))
+    return OptimalDesign(*values, end.gap, end.steps, status)

@@ -1,0 +1,129 @@
+"""Where a design spends its time, and the variance that this leaves the MLE."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from .._arrays import as_numbers, ratio
+from .._status import (
+    Status,
+    first_failure,
+    has_failed,
+    is_eager,
+    nan_on_failure,
+    raise_on_failure,
+    require,
+)
+from ..markov._excursions import Excursions, excursions
+from ..markov._model import Model, arm_transitions, solve_arms
+from ..markov._validation import check_distributions, check_one_class, normalised, recurrent_classes
+
+
+def occupancy(model: Model, probabilities: ArrayLike) -> Float[Array, "A S"]:
+    """κ(a,x), the long-run share of steps that run arm a in state x.
+
+    Args:
+        model: the system.
+        probabilities: shape (A, S): the chance of each arm in each state. Columns sum to 1.
+    """
+    policy = as_policy(probabilities, model)
+    kappa, status = _occupancy(model, policy)
+    _explain_failure(status, model, policy)
+    return kappa
+
+
+def asymptotic_variance(model: Model, probabilities: ArrayLike) -> Float[Array, ""]:
+    """The limit of n · Var(MLE) under a Markov design: Σ π(a,x)² σ²(a,x) / κ(a,x).
+
+    With more than two arms it is the sum over the effects against arm 0. The arguments are those
+    of `occupancy`.
+
+    >>> from jaxtemporal import models
+    >>> print(f"{asymptotic_variance(models.queue(10), np.full((2, 10), 0.5)):.1f}")
+    1082.6
+    """
+    policy = as_policy(probabilities, model)
+    variance, status = _asymptotic_variance(model, policy)
+    _explain_failure(status, model, policy)
+    return variance
+
+
+def as_policy(probabilities: Any, model: Model | None = None) -> Float[Array, "A S"]:
+    """Check a table of each arm's chance in each state, against a model if one is given."""
+    policy = as_numbers(probabilities, "probabilities")
+    expected = "(arms, states)" if model is None else (model.num_arms, model.num_states)
+    if policy.ndim != 2 or policy.size == 0 or (model is not None and policy.shape != expected):
+        raise ValueError(f"probabilities must have shape {expected}, not {policy.shape}.")
+    if is_eager(policy):
+        check_distributions(np.asarray(policy).T, lambda index: f"the arms in state {index[0]}")
+    return jnp.array(policy, float if model is None else model.transitions.dtype)
+
+
+def follow(transitions: Array, policy: Float[Array, "A S"], guess: Array | int = 0) -> Excursions:
+    """Analyse the chain that draws its arm from the policy at every step."""
+    return excursions(sum(jnp.unstack(policy[..., None] * transitions)), guess)
+
+
+def control_factors(model: Model) -> Float[Array, "A 1"]:
+    """How many effects each arm's gain enters: all of them for the control, else one."""
+    factors = jnp.ones((model.num_arms, 1), model.transitions.dtype)
+    return factors.at[0].set(model.num_arms - 1)
+
+
+def check_reach(model: Model, policy: Array, needed: np.ndarray) -> None:
+    """Name a needed cell that a Markov design leaves for good, or never enters."""
+    visited = np.zeros(needed.shape, bool)
+    for states in recurrent_classes(_possible_moves(model, policy)):
+        visited[:, states] = np.asarray(policy)[:, states] > 0
+    if (missed := needed & ~visited).any():
+        arm, state = np.argwhere(missed)[0]
+        raise ValueError(
+            f"In the long run this design never visits arm {arm} in state {state}, so the effect "
+            "is not identified. Give every arm a chance in the states that it reaches."
+        )
+
+
+def _possible_moves(model: Model, policy: Array) -> np.ndarray:
+    return ((np.asarray(policy)[..., None] > 0) & (np.asarray(model.transitions) > 0)).any(axis=0)
+
+
+@jax.jit
+def _occupancy(model: Model, policy: Array) -> tuple[Array, Array]:
+    policy = normalised(policy.T).T
+    chain = follow(arm_transitions(model), policy)
+    valid = jnp.isfinite(policy).all() & jnp.isfinite(arm_transitions(model)).all()
+    status = first_failure(require(valid, Status.INVALID_INPUT), chain.status)
+    return nan_on_failure(status, policy * chain.stationary[None]), status
+
+
+@jax.jit
+def _asymptotic_variance(model: Model, policy: Array) -> tuple[Array, Array]:
+    arms, _ = solve_arms(model)
+    kappa, reached = _occupancy(model, policy)
+    # Dividing first keeps π² from underflowing in a long tail.
+    share = control_factors(model) * arms.stationary * arms.step_variance
+    variance = (ratio(arms.stationary, kappa) * share).sum()
+    # A cell whose occupancy merely underflows is harmless if its own weight is as negligible.
+    limits = jnp.finfo(kappa.dtype)
+    missed = (kappa == 0) & (share > 0) & ((policy == 0) | (arms.stationary > limits.tiny**0.75))
+    status = first_failure(
+        *arms.status,
+        reached,
+        require(~missed.any(), Status.NOT_IDENTIFIED),
+        require(jnp.isfinite(variance), Status.IMPRECISE),
+    )
+    return nan_on_failure(status, variance), status
+
+
+def _explain_failure(status: Array, model: Model, policy: Array) -> None:
+    if not has_failed(status):
+        return
+    check_one_class(_possible_moves(model, policy), "the chain that this design runs")
+    if status == Status.NOT_IDENTIFIED:
+        arms, _ = jax.jit(solve_arms)(model)
+        check_reach(model, policy, np.asarray(arms.stationary * arms.step_variance > 0))
+        status = jnp.asarray(Status.IMPRECISE.value)
+    raise_on_failure(status, "The design")
