@@ -60,3 +60,13 @@ def as_count(value: Any, name: str, least: int = 1, most: int = 2_000_000_000) -
     if not least <= count <= most:
         raise ValueError(f"{name} must be from {least:,} to {most:,}, not {count:,}.")
     return count
+
+
+def as_nonnegative(value: Any, name: str) -> Any:
+    """A finite number from zero up. A traced one passes unchecked."""
+    if not is_eager(value):
+        return value
+    number = as_numbers(value, name)
+    if number.ndim or not 0 <= number < np.inf:
+        raise ValueError(f"{name} must be a number from 0 up, not {value}.")
+    return float(number)

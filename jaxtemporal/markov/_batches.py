@@ -24,19 +24,19 @@ def _tile_size(states: int) -> int:
     return 256 if states <= 6 else 64 if states <= MOST_STATES_IN_LANES else 8
 
 
-def map_in_tiles(function: Callable[..., Any], transitions: Array, *arrays: Array) -> Any:
-    """Apply a batched function to tiles of the leading axis, and join the results."""
-    chains, states = transitions.shape[:2]
+def map_in_tiles(function: Callable[..., Any], matrices: Array, *others: Any) -> Any:
+    """Apply a batched function to tiles of the leading axis. `matrices` is (chains, S, ...)."""
+    chains, states = matrices.shape[:2]
     size = _tile_size(states)
     if chains < 2 * size or not on_cpu():
-        return function(transitions, *arrays)
+        return function(matrices, *others)
     tiles = -(-chains // size)
 
     def cut(array: Array) -> Array:
         padding = [(0, tiles * size - chains)] + [(0, 0)] * (array.ndim - 1)
         return jnp.pad(array, padding, mode="edge").reshape(tiles, size, *array.shape[1:])
 
-    results = lax.map(lambda tile: function(*tile), [cut(each) for each in (transitions, *arrays)])
+    results = lax.map(lambda tile: function(*tile), jax.tree.map(cut, (matrices, *others)))
     return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[:chains], results)
 
 

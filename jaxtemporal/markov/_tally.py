@@ -1,7 +1,5 @@
 """All that the MLE needs to know of a path, in memory that does not grow with its length."""
 
-import functools
-import math
 from typing import Any
 
 import jax
@@ -13,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from .._arrays import as_count, as_numbers, float_dtype, ratio
 from .._display import Printable
 from .._status import is_eager
+from ._block import Block
 from ._validation import check_dense_size
 
 # Sums of this many float32 terms are still accurate; longer paths are merged from pieces.
@@ -76,7 +75,23 @@ class Tally(Printable):
         if is_eager(rewards) and not (finite := np.isfinite(rewards)).all():
             raise ValueError(f"The reward at step {finite.argmin()} is NaN or infinite.")
         states, arms = states.astype(np.int32), arms.astype(np.int32)
-        return _tally_path(states, arms, rewards.astype(dtype), (num_arms, num_states, num_states))
+        return _tally_path(states, arms, rewards.astype(dtype), num_arms, num_states)
+
+    def add(self, block: Block) -> "Tally":
+        """This tally with a block of steps added."""
+        shape, size = self.counts.shape, self.counts.size
+        edges = (block.arm * shape[1] + block.state) * shape[2] + block.next_state
+        edges = jnp.where(block.valid, edges, size)
+
+        def total(values: Array) -> Array:
+            return jax.ops.segment_sum(values, edges, size)
+
+        counts = total(jnp.ones_like(edges))
+        weights = counts.astype(block.reward.dtype)
+        rough = ratio(total(block.reward), weights)
+        mean = rough + ratio(total(block.reward - rough[edges]), weights)
+        spread = total((block.reward - mean[edges]) ** 2)
+        return self.merge(Tally(*(each.reshape(shape) for each in (counts, mean, spread))))
 
     def merge(self, other: "Tally") -> "Tally":
         """The tally of both sets of steps, such as two days' or two regions'."""
@@ -113,28 +128,16 @@ def _count_labels(labels: Any, kind: str, count: int | None, least: int) -> int:
     return count or max(int(labels.max()) + 1, least)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _tally_path(states: Array, arms: Array, rewards: Array, shape: tuple[int, int, int]) -> Tally:
-    num_edges = math.prod(shape)
-    edges = (arms * shape[1] + states[:-1]) * shape[2] + states[1:]
-    piece = min(max(_PIECE, num_edges // 16), len(arms))
-    padding = (0, -len(arms) % piece)
-    pieces = jnp.pad(edges, padding, constant_values=num_edges), jnp.pad(rewards, padding)
-
-    def add_piece(tally: Tally, piece: list[Array]) -> tuple[Tally, None]:
-        edges, rewards = piece
-
-        def total(values: Array) -> Array:
-            return jax.ops.segment_sum(values, edges, num_edges)
-
-        counts = total(jnp.ones_like(edges))
-        rough = ratio(total(rewards), counts.astype(rewards.dtype))
-        mean = rough + ratio(total(rewards - rough[edges]), counts.astype(rewards.dtype))
-        spread = total((rewards - mean[edges]) ** 2)
-        return tally.merge(Tally(*(each.reshape(shape) for each in (counts, mean, spread)))), None
-
-    empty = Tally.empty(shape[0], shape[1], rewards.dtype)
-    tally, _ = lax.scan(add_piece, empty, [array.reshape(-1, piece) for array in pieces])
+@jax.jit(static_argnums=(3, 4))
+def _tally_path(
+    states: Array, arms: Array, rewards: Array, num_arms: int, num_states: int
+) -> Tally:
+    empty = Tally.empty(num_arms, num_states, rewards.dtype)
+    length = min(max(_PIECE, empty.counts.size // 16), len(arms))
+    step = jnp.arange(len(arms), dtype=jnp.int32)
+    path = Block(step, states[:-1], arms, jnp.ones_like(rewards), rewards, states[1:], step, step >= 0)
+    pieces = jax.tree.map(lambda field: jnp.pad(field, (0, -len(arms) % length)).reshape(-1, length), path)
+    tally, _ = lax.scan(lambda tally, piece: (tally.add(piece), None), empty, pieces)
     # A traced label out of range cannot raise, and must not pass for another edge.
-    in_range = ((states >= 0) & (states < shape[1])).all() & ((arms >= 0) & (arms < shape[0])).all()
+    in_range = ((states >= 0) & (states < num_states)).all() & ((arms >= 0) & (arms < num_arms)).all()
     return Tally(tally.counts, jnp.where(in_range, tally.mean, jnp.nan), tally.spread)

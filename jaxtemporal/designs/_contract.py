@@ -1,0 +1,36 @@
+"""What a design must supply."""
+
+import abc
+
+import equinox as eqx
+from jaxtyping import Array, ArrayLike, Float
+
+from ..markov._model import Model
+from ..markov._tally import Tally
+
+DRAW = -1
+HOLD = -2
+
+
+class Design(eqx.Module):
+    """A rule for assigning arms. Only `init` is required; the default draws an arm at every step."""
+
+    @abc.abstractmethod
+    def init(self, model: Model, steps: ArrayLike) -> Float[Array, "A S"]:
+        """The chance of each arm in each state, for a run of this many steps."""
+
+    def decide(self, step: Array, state: Array) -> ArrayLike:
+        """`HOLD` the last step's arm, `DRAW` one from the table, or give an arm (modulo A).
+
+        Anything but `HOLD` opens a window; step 0 always does. The arguments are integer arrays
+        that broadcast together, so write the rule elementwise.
+        """
+        return DRAW
+
+    def next_update(self, step: Array) -> Array | None:
+        """The first step after this one before which `update` runs, or None for a fixed design."""
+        return None
+
+    def update(self, probabilities: Float[Array, "A S"], tally: Tally) -> Float[Array, "A S"]:
+        """A new table, given the current one and the run so far."""
+        return probabilities

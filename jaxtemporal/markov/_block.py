@@ -1,0 +1,29 @@
+"""A stretch of consecutive steps: what estimators read, from a simulator or a real system."""
+
+from typing import NamedTuple
+
+from jaxtyping import Array, Bool, Float, Int
+
+
+class Block(NamedTuple):
+    """T consecutive steps of one run.
+
+    Attributes:
+        step: the step's number, from 0.
+        state: the state before the step.
+        arm: the arm that ran.
+        propensity: the chance that the step's window had of getting that arm.
+        reward: the reward observed.
+        next_state: the state after the step.
+        window: the step at which the window opened. The arm is held throughout a window.
+        valid: false for the padding after the last step, whose other fields mean nothing.
+    """
+
+    step: Int[Array, " T"]
+    state: Int[Array, " T"]
+    arm: Int[Array, " T"]
+    propensity: Float[Array, " T"]
+    reward: Float[Array, " T"]
+    next_state: Int[Array, " T"]
+    window: Int[Array, " T"]
+    valid: Bool[Array, " T"]

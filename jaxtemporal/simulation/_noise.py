@@ -1,0 +1,52 @@
+"""A tally from counts alone, with no random number spent on any single step's reward.
+
+The n normal rewards of an edge have a normal mean and, independently, a chi-square spread with
+n − 1 degrees of freedom. Drawing those two is exact.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from ..markov._model import Model, by_edge
+from ..markov._tally import Tally
+from ._random import Stream
+
+_EDGES_AT_ONCE = 256
+
+
+class NoisyEdges(NamedTuple):
+    """The possible edges whose reward is noisy, listed first, and how many they are."""
+
+    indices: Int[Array, "chunks edges"]
+    count: Int[Array, ""]
+
+
+def noisy_edges(model: Model) -> NoisyEdges:
+    noisy = ((model.transitions > 0) & (by_edge(model.reward_variance) > 0)).ravel()
+    chunk = min(_EDGES_AT_ONCE, noisy.size)
+    indices = jnp.flatnonzero(noisy, size=noisy.size + -noisy.size % chunk, fill_value=noisy.size)
+    return NoisyEdges(indices.reshape(-1, chunk), noisy.sum())
+
+
+def draw_tally(
+    model: Model, noisy: NoisyEdges, counts: Int[Array, "A S S"], stream: Stream
+) -> Tally:
+    """A tally with these counts, distributed as if every reward had been drawn."""
+    variances, dtype = by_edge(model.reward_variance).ravel(), model.rewards.dtype
+    for_means, for_spreads = stream.branch(0), stream.branch(1)
+
+    def add_noise(chunk: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+        edges = noisy.indices[chunk]
+        n, variance = counts.ravel()[edges], variances[edges]
+        deviation = jnp.where(n > 0, jnp.sqrt(variance / n.astype(dtype)), 0)
+        shift = deviation * for_means.normal(edges).astype(dtype)
+        spread = variance * for_spreads.chi_square(edges, n - 1).astype(dtype)
+        return sums[0].at[edges].add(shift, mode="drop"), sums[1].at[edges].set(spread, mode="drop")
+
+    mean = jnp.where(counts > 0, by_edge(model.rewards), 0).ravel()
+    chunks = -(-noisy.count // noisy.indices.shape[1])
+    mean, spread = lax.fori_loop(0, chunks, add_noise, (mean, jnp.zeros_like(mean)))
+    return Tally(counts, mean.reshape(counts.shape), spread.reshape(counts.shape))

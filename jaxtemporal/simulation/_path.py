@@ -1,0 +1,68 @@
+"""One run, kept whole."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from .._arrays import as_count
+from .._machine import check_memory
+from .._status import nan_on_failure
+from ..designs._contract import Design
+from ..estimators._contract import Estimator, RunShape
+from ..markov._block import Block
+from ..markov._model import Model
+from ._driver import Setup, run_tile
+from ._setup import prepare
+
+
+class Path(NamedTuple):
+    """The n + 1 states, n arms and n rewards of a run, in the order `Tally.from_path` takes."""
+
+    states: Int[Array, " n+1"]
+    arms: Int[Array, " n"]
+    rewards: Float[Array, " n"]
+
+
+def sample_path(
+    key: PRNGKeyArray, model: Model, design: Design, *, steps: int, start: Any = None
+) -> Path:
+    """Every step of one run: the states and arms of replication 0 in `simulate` with this key.
+
+    >>> from jaxtemporal import designs, models
+    >>> design = designs.Switchback(3, "alternating")
+    >>> sample_path(jax.random.key(0), models.ring(5), design, steps=6, start=0).states.tolist()
+    [0, 1, 2, 3, 2, 1, 0]
+    """
+    steps = as_count(steps, "steps")
+    check_memory(32 * steps, f"A path of {steps:,} steps", "Use simulate, which keeps no paths.")
+    setup, _, status = prepare(key, model, design, steps, start)
+    return _record(setup, design, _Recorder(steps), status)
+
+
+class _Recorder(Estimator):
+    steps: int = eqx.field(static=True)
+
+    def init(self, shape: RunShape) -> Path:
+        states = jnp.zeros(self.steps + 1, jnp.int32)
+        return Path(states, states[1:], jnp.zeros(self.steps, shape.dtype))
+
+    def update(self, accumulator: Path, block: Block) -> Path:
+        step = jnp.where(block.valid, block.step, self.steps + 1)
+        states = accumulator.states.at[step].set(block.state, mode="drop")
+        return Path(
+            states.at[step + 1].set(block.next_state, mode="drop"),
+            accumulator.arms.at[step].set(block.arm, mode="drop"),
+            accumulator.rewards.at[step].set(block.reward, mode="drop"),
+        )
+
+    def finish(self, accumulator: Path) -> Any:
+        return accumulator
+
+
+@jax.jit
+def _record(setup: Setup, design: Design, recorder: _Recorder, status: Array) -> Path:
+    (states, arms, rewards), _ = run_tile(setup, design, recorder, jnp.int32(0), lanes=1)
+    return Path(states[0], arms[0], nan_on_failure(status, rewards[0]))

@@ -1,0 +1,69 @@
+"""Random numbers addressed by position, so that no result depends on how the work is split.
+
+This is Philox-2x32-10 (Salmon, Moraes, Dror and Shaw, 2011), as in `jax.random`. JAX's own
+functions cannot start from a given position, and its default generator takes twice as long.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, UInt32
+
+_MULTIPLIER, _KEY_STEP = np.uint32(0xD256D193), np.uint32(0x9E3779B9)
+
+
+def philox(key: Array, left: Array, right: Array) -> tuple[Array, Array]:
+    """Two random words from a key and a two-word counter."""
+    key, left, right = jnp.broadcast_arrays(key, left, right)
+    for _ in range(10):
+        left, right = lax.mulhi(left, _MULTIPLIER) ^ key ^ right, left * _MULTIPLIER
+        key += _KEY_STEP
+    return left, right
+
+
+class Stream(NamedTuple):
+    """A sequence of 2³² random words, or an array of such sequences."""
+
+    key: UInt32[Array, "..."]
+    label: UInt32[Array, "..."]
+
+    @staticmethod
+    def from_key(key: PRNGKeyArray) -> "Stream":
+        return Stream(*jax.random.bits(key, (2,), jnp.uint32))
+
+    def _at(self, position: ArrayLike) -> tuple[Array, Array]:
+        return philox(self.key, jnp.asarray(position).astype(jnp.uint32), self.label)
+
+    def branch(self, position: ArrayLike) -> "Stream":
+        """An independent stream. Branch from a stream or draw from it, but not both."""
+        return Stream(*self._at(position))
+
+    def words(self, position: ArrayLike) -> UInt32[Array, "..."]:
+        return self._at(position)[0]
+
+    def uniform(self, position: ArrayLike) -> Float[Array, "..."]:
+        """Strictly between 0 and 1, in float32."""
+        return ((self.words(position) >> 9).astype(jnp.float32) + 0.5) * 2.0**-23
+
+    def normal(self, position: ArrayLike) -> Float[Array, "..."]:
+        return 2**0.5 * lax.erf_inv(2 * self.uniform(position) - 1)
+
+    def chi_square(self, position: Array, freedom: Array) -> Float[Array, "..."]:
+        """By Marsaglia and Tsang's rejection, on whole arrays: `jax.random` is ten times slower."""
+        shift = jnp.maximum(freedom.astype(jnp.float32) / 2, 1) - 1 / 3
+
+        def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            draws, attempts = carry
+            normal = self.branch(2 * attempts).normal(position)
+            uniform = self.branch(2 * attempts + 1).uniform(position)
+            t = normal * lax.rsqrt(9 * shift)
+            log_chance = normal**2 / 2 + shift * (3 * jnp.log1p(t) - t * (3 + t * (3 + t)))
+            proposal = jnp.where(jnp.log(uniform) < log_chance, 2 * shift * (1 + t) ** 3, -1)
+            proposal = jnp.where(freedom == 1, normal**2, proposal)
+            return jnp.where(draws < 0, proposal, draws), attempts + 1
+
+        pending = jnp.where(freedom > 0, jnp.float32(-1), 0)
+        return lax.while_loop(lambda carry: (carry[0] < 0).any(), attempt, (pending, jnp.int32(0)))[0]

@@ -1,0 +1,96 @@
+"""Check a request to simulate, and build what its replications share."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from .._arrays import as_count, as_numbers
+from .._status import Status, first_failure, is_eager, raise_on_failure, require
+from ..designs._contract import Design
+from ..markov._excursions import excursions
+from ..markov._model import Model, arm_transitions
+from ..markov._validation import check_distributions, normalised
+from ..optimal._variance import as_policy
+from ._alias import alias_table
+from ._driver import Setup
+from ._noise import noisy_edges
+from ._random import Stream
+from ._sampler import Coding, fused_table, held_tables
+
+
+def draws_every_step(design: Design) -> bool:
+    """Whether the design leaves `decide` as it is."""
+    return type(design).decide is Design.decide
+
+
+def prepare(
+    key: PRNGKeyArray, model: Model, design: Design, steps: Any, start: Any
+) -> tuple[Setup, Float[Array, "A S"], Int[Array, ""]]:
+    """The shared tables, each arm's stationary law, and whether the inputs were usable."""
+    if not isinstance(key, jax.Array | np.ndarray):
+        raise TypeError(f"key must be a JAX random key, such as jax.random.key(0), not {key!r}.")
+    if not isinstance(model, Model):
+        raise TypeError(f"model must be a jaxtemporal.Model, not {model!r}.")
+    if not isinstance(design, Design):
+        raise TypeError(f"design must be a design, such as designs.Bernoulli(), not {design!r}.")
+    steps = as_count(steps, "steps")
+    start = _as_law(start, model)
+    policy = as_policy(design.init(model, steps), model)
+    stationary, solved = _stationary_laws(model)
+    setup, valid = _build(key, model, policy, steps, stationary, start)
+    if not draws_every_step(design):
+        setup = setup._replace(held=_held_tables(model))
+    status = first_failure(valid, solved)
+    raise_on_failure(status, "The model")
+    return setup, stationary, status
+
+
+def _as_law(start: Any, model: Model) -> Array | None:
+    if start is None:
+        return None
+    law = as_numbers(start, "start")
+    if law.ndim == 0:
+        state = as_count(start, "start", 0, model.num_states - 1)
+        return jax.nn.one_hot(state, model.num_states, dtype=model.transitions.dtype)
+    if law.shape != (model.num_states,):
+        raise ValueError(f"start must be a state or {model.num_states} chances, not {law.shape}.")
+    if is_eager(law):
+        check_distributions(law, lambda _: "the starting state")
+    return jnp.asarray(law, model.transitions.dtype)
+
+
+@jax.jit
+def _stationary_laws(model: Model) -> tuple[Array, Array]:
+    arms = jax.vmap(excursions)(arm_transitions(model))
+    return arms.stationary, first_failure(*arms.status)
+
+
+@jax.jit
+def _held_tables(model: Model) -> Array:
+    return held_tables(arm_transitions(model))
+
+
+@jax.jit
+def _build(
+    key: Array, model: Model, policy: Array, steps: Array, stationary: Array, start: Array | None
+) -> tuple[Setup, Array]:
+    transitions, policy = arm_transitions(model), normalised(policy.T).T
+    law = stationary[0] if start is None else normalised(start[None])[0]
+    numbers = transitions, policy, law, model.rewards, jnp.sqrt(model.reward_variance)
+    valid = jnp.stack([jnp.isfinite(array).all() for array in numbers]).all() & (steps > 0)
+    slots = max(Coding(*policy.shape).slots, 2)
+    setup = Setup(
+        model,
+        policy,
+        drawn=fused_table(transitions, policy),
+        held=None,
+        start=alias_table(jnp.pad(law, (0, slots - len(law)))),
+        noisy=noisy_edges(model),
+        stream=Stream.from_key(key),
+        # Tables built from NaN hold indices out of range, so no step may use them.
+        steps=jnp.where(valid, steps, 0).astype(jnp.int32),
+    )
+    return setup, require(valid, Status.INVALID_INPUT)
