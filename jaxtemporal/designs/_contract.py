@@ -15,6 +15,10 @@ HOLD = -2
 class Design(eqx.Module):
     """A rule for assigning arms. Only `init` is required; the default draws an arm at every step."""
 
+    def plan(self, model: Model, steps: ArrayLike) -> "Design":
+        """The design to run in this one's place, for a rule that depends on the model or horizon."""
+        return self
+
     @abc.abstractmethod
     def init(self, model: Model, steps: ArrayLike) -> Float[Array, "A S"]:
         """The chance of each arm in each state, for a run of this many steps."""

@@ -4,23 +4,112 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from .._arrays import as_nonnegative
-from ..markov._model import Model
-from ..optimal._design import optimal_design
-from ._contract import Design
+from .._arrays import as_nonnegative, matmul
+from .._status import is_eager
+from ..markov._excursions import excursions
+from ..markov._lanes import row_sums
+from ..markov._model import Model, arm_transitions
+from ..optimal._design import OptimalDesign, optimal_design
+from ..optimal._variance import mixed_chain
+from ._contract import DRAW, Design
+from ._markov import Markov
+
+# A policy that crosses its own occupancy this many times in a run needs no steering.
+_ENOUGH_CROSSINGS = 50
+# Steering holds an arm for this many times the mean time that it needs to arrive.
+_STEERING_MARGIN = 2
+_STEERING_SHARE = 0.05
+_MOST_ROUNDS = 16
+# An arm is astray in a state that it would visit less often than this in a run of its own.
+_VISITS_AT_HOME = 10
 
 
 class Oracle(Design):
+    """The policy of `optimal_design`, with the exploration that a finite run needs.
+
+    The literal policy starves the cells that it gives little weight, and the fit then fails. So in
+    a state that it expects to visit m times, a share `exploration` / √m of the draws is uniform.
+
+    If the arms live far apart, the policy could stay with one of them for the whole run. The run is
+    then cut into turns, one for each arm, and a turn's arm is held until the system has arrived
+    where that arm lives, and again whenever it strays.
+
+    Args:
+        model: the model to plan on, such as a pilot's fit. By default, the one simulated.
+        exploration: zero gives the literal policy, with no steering either.
+    """
+
     model: Model | None
     exploration: Any
 
-    def __init__(self, model: Model | None = None, *, exploration: ArrayLike = 1.0) -> None:
+    def __init__(self, model: Model | None = None, *, exploration: ArrayLike = 2.0) -> None:
+        if not isinstance(model, Model | None):
+            raise TypeError(f"Oracle plans on a jaxtemporal.Model, not on {model!r}.")
         self.model = model
         self.exploration = as_nonnegative(exploration, "exploration")
 
+    def plan(self, model: Model, steps: ArrayLike) -> Design:
+        known = model if self.model is None else self.model
+        if known.transitions.shape != model.transitions.shape:
+            raise ValueError(
+                f"The oracle plans on {known.num_arms} arms and {known.num_states} states, but the "
+                f"simulated model has {model.num_arms} and {model.num_states}. For a fit, pass "
+                "num_states to Tally.from_path."
+            )
+        steered = _make_safe(known, optimal_design(known), self.exploration, steps)
+        if is_eager(steered) and not any(steered.holds.tolist()):
+            return Markov(steered.probabilities)
+        return steered
+
     def init(self, model: Model, steps: ArrayLike) -> Float[Array, "A S"]:
-        best = optimal_design(model if self.model is None else self.model)
-        eps = jnp.minimum(self.exploration / jnp.sqrt(steps * best.kappa.sum(0)), 1)
-        return (1 - eps) * best.probabilities + eps / len(best.kappa)
+        return self.plan(model, steps).init(model, steps)
+
+
+class _Steered(Design):
+    """A Markov design in rounds, in each of which arm a's turn starts at `turns[a]`.
+
+    The arm is held for the first `holds[a]` steps of its turn, and wherever it is `astray`.
+    """
+
+    probabilities: Float[Array, "A S"]
+    round_length: Int[Array, ""]
+    turns: Int[Array, " A"]
+    holds: Int[Array, " A"]
+    astray: Bool[Array, "A S"]
+
+    def init(self, model: Model, steps: ArrayLike) -> Float[Array, "A S"]:
+        return self.probabilities
+
+    def decide(self, step: Array, state: Array) -> Array:
+        time = step % self.round_length
+        arm = jnp.searchsorted(self.turns, time, "right", method="compare_all") - 1
+        steer = (time - self.turns[arm] < self.holds[arm]) | self.astray[arm, state]
+        return jnp.where(steer, arm, DRAW)
+
+
+@jax.jit
+def _make_safe(model: Model, best: OptimalDesign, exploration: Array, steps: Array) -> _Steered:
+    horizon, strength = (jnp.asarray(value, best.kappa.dtype) for value in (steps, exploration))
+    shares = best.kappa.sum(axis=0)
+    uniform = jnp.minimum(strength / jnp.sqrt(horizon * shares), 1)[None]
+    policy = (1 - uniform) * best.probabilities + uniform / model.num_arms
+
+    # The mean time to reach each arm's busiest state, and the policy's, from where the run is.
+    transitions = arm_transitions(model)
+    chains = jnp.concatenate([transitions, mixed_chain(transitions, policy)[None]])
+    guesses = jnp.concatenate([best.kappa, shares[None]]).argmax(axis=1)
+    _, visits, stationary, _ = jax.vmap(excursions)(chains, guesses)
+    times = jax.vmap(row_sums)(visits)
+    is_slow = (strength > 0) & (matmul(times[-1], shares) * _ENOUGH_CROSSINGS > horizon)
+    arrivals = jnp.where(shares[None] * horizon >= 1, times[:-1], 0).max(axis=1)
+
+    holds = jnp.where(is_slow, jnp.minimum(_STEERING_MARGIN * arrivals, horizon), 0)
+    rounds = jnp.clip(jnp.floor(_STEERING_SHARE * horizon / holds.sum()), 1, _MOST_ROUNDS)
+    round_length = jnp.ceil(horizon / rounds)
+    by_arm = best.kappa.sum(axis=1)
+    turns = round_length * (jnp.cumsum(by_arm) - by_arm)
+    schedule = (value.astype(jnp.int32) for value in (round_length, turns, holds))
+    astray = is_slow & (stationary[:-1] * horizon < _VISITS_AT_HOME)
+    return _Steered(policy, *schedule, astray)

@@ -8,12 +8,10 @@ from jaxtyping import Array, ArrayLike, Float
 
 from .._arrays import as_nonnegative
 from .._status import Status, first_failure, raise_on_failure, require
-from ..markov._fit import fit, imaginary_moves
+from ..markov._fit import DEFAULT_PRIOR, fit
 from ..markov._model import against_control, solve_arms
 from ..markov._tally import Tally
 from ._contract import Estimate, TallyEstimator
-
-_ENOUGH_VISITS = 30
 
 
 class MLE(TallyEstimator):
@@ -22,13 +20,21 @@ class MLE(TallyEstimator):
     The standard error is the root of Σ π² σ² / visits, from the fit. It assumes that the state is
     Markov.
 
+    The status is "not identified" if a fitted arm spends over a third of its time in cells visited
+    at most once. Without a prior, any thin cell can trap the fit, so the limit is then 1% of the
+    time in cells visited fewer than 30 times.
+
     Args:
         prior: as in `fit`. Zero gives the literal MLE.
+
+    >>> tally = Tally.from_path([0] * 7, [0, 1, 0, 1, 0, 1], [1.0, 4.0, 2.0, 5.0, 3.0, 6.0])
+    >>> print(MLE().finish(tally).estimate)
+    3.0
     """
 
     prior: Any
 
-    def __init__(self, *, prior: ArrayLike = 1.0) -> None:
+    def __init__(self, *, prior: ArrayLike = DEFAULT_PRIOR) -> None:
         self.prior = as_nonnegative(prior, "prior")
 
     def finish(self, accumulator: Tally) -> Estimate:
@@ -41,19 +47,17 @@ class MLE(TallyEstimator):
 def _estimate(tally: Tally, prior: Array) -> Estimate:
     visits = tally.visits.astype(tally.mean.dtype)
     arms, effect = solve_arms(fit(tally, prior=prior), guesses=visits.argmax(axis=1))
-    evidence = visits + imaginary_moves(visits, jnp.asarray(prior, visits.dtype))
+    evidence = jnp.maximum(visits, 1)
     variances = (arms.stationary**2 * arms.step_variance / evidence).sum(axis=1)
     error = jnp.sqrt(against_control(variances) + variances[0])
     solved = (arms.status != Status.SEVERAL_CLASSES).all() & jnp.isfinite(error).all()
     status = first_failure(
         require((arms.status != Status.INVALID_INPUT).all(), Status.INVALID_INPUT),
-        require(solved & _well_supported(arms.stationary, visits).all(), Status.NOT_IDENTIFIED),
+        require(solved & _well_supported(arms.stationary, visits, prior).all(), Status.NOT_IDENTIFIED),
     )
     return Estimate.with_interval(effect, error, status)
 
 
-def _well_supported(stationary: Float[Array, "A S"], visits: Float[Array, "A S"]) -> Array:
-    unseen = jnp.where(visits == 0, stationary, 0).sum(axis=1)
-    leverage = jnp.where(visits > 0, stationary**2 / visits, 0).sum(axis=1) + unseen**2
-    total = visits.sum(axis=1)
-    return (total > 0) & (leverage * jnp.minimum(jnp.sqrt(total), _ENOUGH_VISITS) <= 1)
+def _well_supported(stationary: Float[Array, "A S"], visits: Array, prior: Array) -> Array:
+    fewest, limit = jnp.where(prior > 0, 2, 30), jnp.where(prior > 0, 1 / 3, 0.01)
+    return jnp.where(visits < fewest, stationary, 0).sum(axis=1) <= limit

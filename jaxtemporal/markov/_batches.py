@@ -24,19 +24,19 @@ def _tile_size(states: int) -> int:
     return 256 if states <= 6 else 64 if states <= MOST_STATES_IN_LANES else 8
 
 
-def map_in_tiles(function: Callable[..., Any], matrices: Array, *others: Any) -> Any:
-    """Apply a batched function to tiles of the leading axis. `matrices` is (chains, S, ...)."""
-    chains, states = matrices.shape[:2]
+def map_in_tiles(function: Callable[..., Any], states: int, *batches: Any) -> Any:
+    """Apply a batched function to tiles of the leading axis, sized for chains of so many states."""
+    chains = len(jax.tree.leaves(batches)[0])
     size = _tile_size(states)
     if chains < 2 * size or not on_cpu():
-        return function(matrices, *others)
+        return function(*batches)
     tiles = -(-chains // size)
 
     def cut(array: Array) -> Array:
         padding = [(0, tiles * size - chains)] + [(0, 0)] * (array.ndim - 1)
         return jnp.pad(array, padding, mode="edge").reshape(tiles, size, *array.shape[1:])
 
-    results = lax.map(lambda tile: function(*tile), jax.tree.map(cut, (matrices, *others)))
+    results = lax.map(lambda tile: function(*tile), jax.tree.map(cut, batches))
     return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[:chains], results)
 
 
@@ -58,7 +58,8 @@ def over_chains(function: Callable[..., Any]) -> Callable[..., Any]:
         if not batch:
             return function(*arrays)
         full = (array if array.ndim else lax.broadcast(array, batch) for array in arrays)
-        results = map_in_tiles(on_tile, *(lax.collapse(array, 0, len(batch)) for array in full))
+        flat = (lax.collapse(array, 0, len(batch)) for array in full)
+        results = map_in_tiles(on_tile, arrays[0].shape[-1], *flat)
         return jax.tree.map(lambda leaf: leaf.reshape(batch + leaf.shape[1:]), results)
 
     in_place, in_worker = jax.jit(batched), jit_for_workers(batched)

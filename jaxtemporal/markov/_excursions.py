@@ -69,7 +69,7 @@ def _visits_and_root_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]
 
 @jax.custom_batching.custom_vmap
 def _search(transitions: Float[Array, "first S S last"], guess: Array) -> tuple[Array, Array]:
-    return map_in_tiles(_search_tile, transitions, guess)
+    return map_in_tiles(_search_tile, transitions.shape[1], transitions, guess)
 
 
 @_search.def_vmap

@@ -9,22 +9,26 @@ from ._lanes import row_sums
 from ._model import Model
 from ._tally import Tally
 
-import os
-# The prior falls by a factor of e with every this many visits.
-_FADE = float(os.environ.get("FADE", 10))
+DEFAULT_PRIOR = 0.5
+# An imaginary move fades by a factor of e for every this many real ones that were to be expected.
+_PRIOR_FADE = 4
+# The same for the imaginary move to the busiest state, in visits to the state that it leaves.
+_LIFELINE_FADE = 30
+
+_totals = jax.vmap(row_sums)
 
 
-def fit(tally: Tally, *, prior: ArrayLike = 1.0) -> Model:
+def fit(tally: Tally, *, prior: ArrayLike = DEFAULT_PRIOR) -> Model:
     """Estimate each arm's transitions, rewards and reward noise.
 
     Left to its own counts, a cell seen once or twice can trap the fitted chain for ever. So each
-    cell gets `prior` imaginary moves, drawn from that state's moves under all arms. They fade as
-    the cell is visited, and well-visited cells get their plain frequencies. States that were never
-    left lead to the most visited state.
+    cell gets a few imaginary moves, shared out like the moves that left its state under any arm.
+    They fade as the cell is visited, and well-visited cells get their plain frequencies. A cell
+    never visited copies the other arms, and a state never left leads to the most visited one.
 
     Args:
         tally: the data.
-        prior: the imaginary moves of an unvisited cell. Zero gives the literal MLE.
+        prior: the number of imaginary moves a cell. Zero gives the literal MLE.
 
     >>> tally = Tally.from_path([0, 1, 0, 0, 1, 0], [0, 0, 0, 1, 1], [1.0, 0.0, 1.0, 3.0, 0.0])
     >>> fit(tally, prior=0).transitions[0].tolist()
@@ -33,28 +37,32 @@ def fit(tally: Tally, *, prior: ArrayLike = 1.0) -> Model:
     return Model(*_fit(tally, as_nonnegative(prior, "prior")))
 
 
-def imaginary_moves(visits: Float[Array, "A S"], prior: Array) -> Float[Array, "A S"]:
-    """The weight of the prior in each cell. An unvisited cell has nothing else to go by."""
-    return jnp.where(visits > 0, prior * jnp.exp(-visits / _FADE), 1)
-
-
 @jax.jit
 def _fit(tally: Tally, prior: Array) -> tuple[Array, Array, Array]:
     counts = tally.counts.astype(tally.mean.dtype)
-    sums = jax.vmap(row_sums)
-    visits = sums(counts)
+    transitions = _transitions(counts, jnp.asarray(prior, counts.dtype))
+    return transitions, _rewards(counts, tally.mean), ratio(tally.spread, counts)
+
+
+def _transitions(counts: Float[Array, "A S S"], prior: Array) -> Float[Array, "A S S"]:
+    visits = _totals(counts)[..., None]
     by_state = visits.sum(axis=0)
+    states = jnp.arange(len(by_state))
+    # Without the lifeline, a path's last excursion into new states would be a closed class.
+    lifeline = jnp.exp(-by_state / _LIFELINE_FADE)
+    pooled = sum(jnp.unstack(counts)) + jnp.where(states[None] == by_state.argmax(), lifeline, 0)
+    pooled /= by_state + lifeline
+    leaving = jnp.where(states[None] == states[:, None], 0, pooled)
+    imaginary = prior * ratio(leaving, row_sums(leaving)[:, None])
+    moves = counts + imaginary[None] * jnp.exp(-visits / _PRIOR_FADE * pooled[None])
+    return jnp.where(visits > 0, ratio(moves, _totals(moves)[..., None]), pooled[None])
 
-    # One move to the busiest state keeps a path's last excursion from becoming a closed class.
-    to_busiest = (jnp.arange(len(by_state)) == by_state.argmax()).astype(counts.dtype)
-    pooled = (sum(jnp.unstack(counts)) + to_busiest[None]) / (by_state[:, None] + 1)
-    weight = imaginary_moves(visits, jnp.asarray(prior, counts.dtype))
-    transitions = (counts + weight[..., None] * pooled[None]) / (visits + weight)[..., None]
 
-    # A move that was not seen pays the mean of its cell, or failing that its state, or all steps.
-    earned = sums(counts * tally.mean)
+def _rewards(counts: Float[Array, "A S S"], mean: Array) -> Float[Array, "A S S"]:
+    """A move that was not seen pays the mean of its cell, or else its state, or else all steps."""
+    visits, earned = _totals(counts), _totals(counts * mean)
+    by_state = visits.sum(axis=0)
     overall = ratio(earned.sum(), by_state.sum())
     state_mean = jnp.where(by_state > 0, ratio(earned.sum(axis=0), by_state), overall)
     cell_mean = jnp.where(visits > 0, ratio(earned, visits), state_mean[None])
-    rewards = jnp.where(counts > 0, tally.mean, cell_mean[..., None])
-    return transitions, rewards, ratio(tally.spread, counts)
+    return jnp.where(counts > 0, mean, cell_mean[..., None])

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from ..markov._excursions import excursions
 from ._projection import Multipliers, net_outflows, prices, project
-from ._variance import follow
+from ._variance import mixed_chain
 
 _MOST_STEPS = 200
 _MOST_HALVINGS = 20
@@ -45,7 +46,7 @@ def minimise(transitions: Array, root_weights: Float[Array, "A S"], tolerance: A
 
     def evaluate(unnormalised: Array, guess: Array) -> Point:
         policy = unnormalised / unnormalised.sum(axis=0, keepdims=True)
-        chain = follow(transitions, policy, guess.argmax())
+        chain = excursions(mixed_chain(transitions, policy), guess.argmax())
         kappa = jnp.maximum(policy * chain.stationary[None], limits.tiny**0.75)
         variance = (root_weights * (root_weights / kappa)).sum()
         return Point(policy, kappa, chain.at_root, variance, chain.status)

@@ -17,7 +17,7 @@ from .._status import (
     raise_on_failure,
     require,
 )
-from ..markov._excursions import Excursions, excursions
+from ..markov._excursions import excursions
 from ..markov._model import Model, arm_transitions, solve_arms
 from ..markov._validation import check_distributions, check_one_class, normalised, recurrent_classes
 
@@ -62,9 +62,9 @@ def as_policy(probabilities: Any, model: Model | None = None) -> Float[Array, "A
     return jnp.array(policy, float if model is None else model.transitions.dtype)
 
 
-def follow(transitions: Array, policy: Float[Array, "A S"], guess: Array | int = 0) -> Excursions:
-    """Analyse the chain that draws its arm from the policy at every step."""
-    return excursions(sum(jnp.unstack(policy[..., None] * transitions)), guess)
+def mixed_chain(transitions: Array, policy: Float[Array, "A S"]) -> Float[Array, "S S"]:
+    """The chain that draws its arm from the policy at every step."""
+    return sum(jnp.unstack(policy[..., None] * transitions))
 
 
 def control_factors(model: Model) -> Float[Array, "A 1"]:
@@ -93,7 +93,7 @@ def _possible_moves(model: Model, policy: Array) -> np.ndarray:
 @jax.jit
 def _occupancy(model: Model, policy: Array) -> tuple[Array, Array]:
     policy = normalised(policy.T).T
-    chain = follow(arm_transitions(model), policy)
+    chain = excursions(mixed_chain(arm_transitions(model), policy))
     valid = jnp.isfinite(policy).all() & jnp.isfinite(arm_transitions(model)).all()
     status = first_failure(require(valid, Status.INVALID_INPUT), chain.status)
     return nan_on_failure(status, policy * chain.stationary[None]), status

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, UInt32
 
 from ..designs._contract import DRAW, HOLD, Design
-from ..estimators._contract import Estimator, RunShape, TallyEstimator
+from ..estimators._contract import Estimate, Estimator, RunShape, TallyEstimator
 from ..markov._batches import map_in_tiles
 from ..markov._block import Block
 from ..markov._model import Model, arm_transitions, by_edge
@@ -37,6 +37,15 @@ class Setup(NamedTuple):
     noisy: NoisyEdges
     stream: Stream
     steps: Int[Array, ""]
+    status: Int[Array, ""]
+
+
+class Finished(NamedTuple):
+    """A tile after its last step. A fixed design leaves counts, and an adaptive one a tally."""
+
+    streams: Stream
+    seen: Int[Array, "lanes S outcomes"] | Tally
+    accumulator: Any
 
 
 class _Walk(NamedTuple):
@@ -49,22 +58,22 @@ class _Walk(NamedTuple):
     tally: Tally | None
 
 
+def adapts(design: Design) -> bool:
+    """Whether the design ever changes its table."""
+    return design.next_update(jnp.int32(0)) is not None
+
+
 def run_tile(
     setup: Setup, design: Design, estimator: Estimator, first: Array, lanes: int
-) -> tuple[Any, Int[Array, "lanes A S"]]:
-    """The estimates and visits of replications `first` to `first + lanes − 1`."""
+) -> Finished:
+    """Run replications `first` to `first + lanes − 1`."""
     model = setup.model
     coding = Coding(model.num_arms, model.num_states)
-    streams = setup.stream.branch(first + jnp.arange(lanes, dtype=jnp.int32))
+    streams = setup.stream.branch(jnp.int32(first) + jnp.arange(lanes, dtype=jnp.int32))
     reads_tally = isinstance(estimator, TallyEstimator)
-    adapts = design.next_update(jnp.int32(0)) is not None
 
     def in_every_lane(tree: Any) -> Any:
         return jax.tree.map(lambda leaf: lax.broadcast(leaf, (lanes,)), tree)
-
-    def tally_of(counts: Array, stream: Stream, step: Array | int = 0) -> Tally:
-        noise = stream.branch(_EDGE_NOISE).branch(step)
-        return draw_tally(model, setup.noisy, coding.by_edge(counts), noise)
 
     word = streams.branch(_START).words(0)
     code = draw(look_up(setup.start, word % len(setup.start)), word, len(setup.start))
@@ -74,18 +83,13 @@ def run_tile(
         window=jnp.zeros_like(_decide(design, jnp.int32([0]), coding.next_state(code))),
         propensity=jnp.ones(lanes, shape.dtype),
         accumulator=None if reads_tally else in_every_lane(estimator.init(shape)),
-        tally=in_every_lane(Tally.empty(*coding, shape.dtype)) if adapts else None,
+        tally=in_every_lane(Tally.empty(*coding, shape.dtype)) if adapts(design) else None,
     )
 
-    if not adapts:
+    if not adapts(design):
         tables = setup.policy[None], setup.drawn[None]
         walk, counts = _run(setup, design, estimator, streams, tables, walk, 0, setup.steps)
-
-        def conclude(counts: Array, stream: Stream, accumulator: Any) -> tuple[Any, Array]:
-            tally = tally_of(counts, stream)
-            return estimator.finish(tally if reads_tally else accumulator), tally.visits
-
-        return map_in_tiles(jax.vmap(conclude), counts, streams, walk.accumulator)
+        return Finished(streams, counts, walk.accumulator)
 
     def run_to_update(carry: tuple[Array, Array, _Walk]) -> tuple[Array, Array, _Walk]:
         step, policies, walk = carry
@@ -93,15 +97,32 @@ def run_tile(
         tables = policies, jax.vmap(fused_table, (None, 0))(arm_transitions(model), policies)
         walk, counts = _run(setup, design, estimator, streams, tables, walk, step, until)
         if reads_tally:
-            news = jax.vmap(tally_of, (0, 0, None))(counts, streams, step)
+            news = jax.vmap(_tally_of, (None, 0, 0, None))(setup, counts, streams, step)
             walk = walk._replace(tally=jax.vmap(Tally.merge)(walk.tally, news))
         return until, jax.vmap(design.update)(policies, walk.tally), walk
 
     start = jnp.int32(0), in_every_lane(setup.policy), walk
     _, _, walk = lax.while_loop(lambda carry: carry[0] < setup.steps, run_to_update, start)
     assert walk.tally is not None
-    estimates = jax.vmap(estimator.finish)(walk.tally if reads_tally else walk.accumulator)
-    return estimates, walk.tally.visits
+    return Finished(streams, walk.tally, walk.accumulator)
+
+
+def conclude(
+    setup: Setup, estimator: Estimator, tile: Finished
+) -> tuple[Estimate, Int[Array, "lanes A S"]]:
+    """Each lane's estimate and visits."""
+
+    def conclude_lane(lane: Finished) -> tuple[Estimate, Array]:
+        stream, seen, accumulator = lane
+        tally = seen if isinstance(seen, Tally) else _tally_of(setup, seen, stream, 0)
+        return estimator.finish(tally if accumulator is None else accumulator), tally.visits
+
+    return map_in_tiles(jax.vmap(conclude_lane), setup.model.num_states, tile)
+
+
+def _tally_of(setup: Setup, counts: Array, stream: Stream, first_step: Array | int) -> Tally:
+    noise = stream.branch(_EDGE_NOISE).branch(first_step)
+    return draw_tally(setup.model, setup.noisy, Coding(*setup.policy.shape).by_edge(counts), noise)
 
 
 def _run(

@@ -38,8 +38,8 @@ def sample_path(
     """
     steps = as_count(steps, "steps")
     check_memory(32 * steps, f"A path of {steps:,} steps", "Use simulate, which keeps no paths.")
-    setup, _, status = prepare(key, model, design, steps, start)
-    return _record(setup, design, _Recorder(steps), status)
+    setup, design, _ = prepare(key, model, design, steps, start)
+    return _record(setup, design, _Recorder(steps))
 
 
 class _Recorder(Estimator):
@@ -63,6 +63,6 @@ class _Recorder(Estimator):
 
 
 @jax.jit
-def _record(setup: Setup, design: Design, recorder: _Recorder, status: Array) -> Path:
-    (states, arms, rewards), _ = run_tile(setup, design, recorder, jnp.int32(0), lanes=1)
-    return Path(states[0], arms[0], nan_on_failure(status, rewards[0]))
+def _record(setup: Setup, design: Design, recorder: _Recorder) -> Path:
+    states, arms, rewards = run_tile(setup, design, recorder, jnp.int32(0), lanes=1).accumulator
+    return Path(states[0], arms[0], nan_on_failure(setup.status, rewards[0]))

@@ -5,31 +5,27 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._arrays import as_count, as_numbers
 from .._status import Status, first_failure, is_eager, raise_on_failure, require
 from ..designs._contract import Design
+from ..designs._markov import Markov
 from ..markov._excursions import excursions
 from ..markov._model import Model, arm_transitions
 from ..markov._validation import check_distributions, normalised
 from ..optimal._variance import as_policy
 from ._alias import alias_table
-from ._driver import Setup
+from ._driver import Setup, adapts
 from ._noise import noisy_edges
 from ._random import Stream
 from ._sampler import Coding, fused_table, held_tables
 
 
-def draws_every_step(design: Design) -> bool:
-    """Whether the design leaves `decide` as it is."""
-    return type(design).decide is Design.decide
-
-
 def prepare(
     key: PRNGKeyArray, model: Model, design: Design, steps: Any, start: Any
-) -> tuple[Setup, Float[Array, "A S"], Int[Array, ""]]:
-    """The shared tables, each arm's stationary law, and whether the inputs were usable."""
+) -> tuple[Setup, Design, Float[Array, "A S"]]:
+    """The shared tables, the design as planned for this run, and each arm's stationary law."""
     if not isinstance(key, jax.Array | np.ndarray):
         raise TypeError(f"key must be a JAX random key, such as jax.random.key(0), not {key!r}.")
     if not isinstance(model, Model):
@@ -38,14 +34,17 @@ def prepare(
         raise TypeError(f"design must be a design, such as designs.Bernoulli(), not {design!r}.")
     steps = as_count(steps, "steps")
     start = _as_law(start, model)
+    design = design.plan(model, steps)
     policy = as_policy(design.init(model, steps), model)
     stationary, solved = _stationary_laws(model)
-    setup, valid = _build(key, model, policy, steps, stationary, start)
-    if not draws_every_step(design):
+    setup = _build(key, model, policy, steps, stationary, solved, start)
+    raise_on_failure(setup.status, "The model")
+    if type(design).decide is not Design.decide:
         setup = setup._replace(held=_held_tables(model))
-    status = first_failure(valid, solved)
-    raise_on_failure(status, "The model")
-    return setup, stationary, status
+    elif not adapts(design):
+        # All such designs then share one compilation.
+        design = Markov(policy)
+    return setup, design, stationary
 
 
 def _as_law(start: Any, model: Model) -> Array | None:
@@ -75,14 +74,14 @@ def _held_tables(model: Model) -> Array:
 
 @jax.jit
 def _build(
-    key: Array, model: Model, policy: Array, steps: Array, stationary: Array, start: Array | None
-) -> tuple[Setup, Array]:
+    key: Array, model: Model, policy: Array, steps: Array, stationary: Array, solved: Array, start: Array | None
+) -> Setup:
     transitions, policy = arm_transitions(model), normalised(policy.T).T
     law = stationary[0] if start is None else normalised(start[None])[0]
     numbers = transitions, policy, law, model.rewards, jnp.sqrt(model.reward_variance)
     valid = jnp.stack([jnp.isfinite(array).all() for array in numbers]).all() & (steps > 0)
     slots = max(Coding(*policy.shape).slots, 2)
-    setup = Setup(
+    return Setup(
         model,
         policy,
         drawn=fused_table(transitions, policy),
@@ -92,5 +91,5 @@ def _build(
         stream=Stream.from_key(key),
         # Tables built from NaN hold indices out of range, so no step may use them.
         steps=jnp.where(valid, steps, 0).astype(jnp.int32),
+        status=first_failure(require(valid, Status.INVALID_INPUT), solved),
     )
-    return setup, require(valid, Status.INVALID_INPUT)

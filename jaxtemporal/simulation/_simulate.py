@@ -20,9 +20,9 @@ from ..estimators._contract import Estimator, TallyEstimator
 from ..estimators._mle import MLE
 from ..markov._model import Model
 from ..optimal._variance import check_reach
-from ._driver import BLOCK, Setup, run_tile
+from ._driver import BLOCK, Finished, Setup, conclude, run_tile
 from ._sampler import Coding
-from ._setup import draws_every_step, prepare
+from ._setup import prepare
 
 # On a CPU, more lanes than this, or more counters, fall out of the cache.
 _MOST_LANES = 256
@@ -84,40 +84,40 @@ def simulate(
     if not isinstance(estimator, Estimator):
         raise TypeError(f"estimator must be an estimator, such as MLE(), not {estimator!r}.")
     replications = as_count(replications, "replications")
-    setup, stationary, status = prepare(key, model, design, steps, start)
+    setup, design, stationary = prepare(key, model, design, steps, start)
     lanes = _plan_lanes(model, replications)
-    is_markov = draws_every_step(design) and design.next_update(jnp.int32(0)) is None
-    if is_markov:
-        # All such designs then share one compilation.
-        design = Markov(setup.policy)
     if not is_eager(setup, design, estimator):
-        return _run_traced(setup, design, estimator, status, lanes, replications)
-    if is_markov:
+        return _run_traced(setup, design, estimator, lanes, replications)
+    if type(design) is Markov:
         _check_coverage(setup, stationary, estimator)
 
     def run(first: int) -> Runs:
-        return _run_in_worker(setup, design, estimator, status, first, lanes)
+        tile = _run_in_worker(setup, design, estimator, first, lanes)
+        return _report_in_worker(setup._replace(held=None), estimator, tile)
 
     return fill_on_cores(run, replications, lanes, progress)
 
 
-def _run(
-    setup: Setup, design: Design, estimator: Estimator, status: Array, first: Array, lanes: int
-) -> Runs:
-    found, visits = run_tile(setup, design, estimator, jnp.asarray(first, jnp.int32), lanes)
-    values = nan_on_failure(status, (found.estimate, found.standard_error, found.lower, found.upper))
-    return Runs(*values, visits, first_failure(status, found.status))
+def _report(setup: Setup, estimator: Estimator, tile: Finished) -> Runs:
+    found, visits = conclude(setup, estimator, tile)
+    values = found.estimate, found.standard_error, found.lower, found.upper
+    status = first_failure(setup.status, found.status)
+    return Runs(*nan_on_failure(setup.status, values), visits, status)
 
 
-_run_in_worker = jit_for_workers(_run, static_argnums=5)
+# Two programs, so that designs share the compilation of their estimator.
+_run_in_worker = jit_for_workers(run_tile, static_argnums=4)
+_report_in_worker = jit_for_workers(_report)
 
 
-@jax.jit(static_argnums=(4, 5))
+@jax.jit(static_argnums=(3, 4))
 def _run_traced(
-    setup: Setup, design: Design, estimator: Estimator, status: Array, lanes: int, replications: int
+    setup: Setup, design: Design, estimator: Estimator, lanes: int, replications: int
 ) -> Runs:
-    firsts = jnp.arange(0, replications, lanes)
-    tiles = lax.map(lambda first: _run(setup, design, estimator, status, first, lanes), firsts)
+    def run(first: Array) -> Runs:
+        return _report(setup, estimator, run_tile(setup, design, estimator, first, lanes))
+
+    tiles = lax.map(run, jnp.arange(0, replications, lanes))
     return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[:replications], tiles)
 
 
