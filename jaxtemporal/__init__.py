@@ -2,11 +2,40 @@
 
 from . import designs, estimators, models
 from ._status import SolveError, Status
+from .markov._files import load_model
 from .markov._fit import fit
 from .markov._model import Model, treatment_effect
 from .markov._poisson import PoissonSolution, fundamental_matrix, solve_poisson
 from .markov._tally import Tally
 from .optimal._design import OptimalDesign, optimal_design
 from .optimal._variance import asymptotic_variance, occupancy
+from .simulation._compare import Comparison, compare, usual_candidates
 from .simulation._path import Path, sample_path
 from .simulation._simulate import Runs, simulate
+
+__all__ = [
+    "Comparison",
+    "Model",
+    "OptimalDesign",
+    "Path",
+    "PoissonSolution",
+    "Runs",
+    "SolveError",
+    "Status",
+    "Tally",
+    "asymptotic_variance",
+    "compare",
+    "designs",
+    "estimators",
+    "fit",
+    "fundamental_matrix",
+    "load_model",
+    "models",
+    "occupancy",
+    "optimal_design",
+    "sample_path",
+    "simulate",
+    "solve_poisson",
+    "treatment_effect",
+    "usual_candidates",
+]

@@ -66,7 +66,13 @@ def as_nonnegative(value: Any, name: str) -> Any:
     """A finite number from zero up. A traced one passes unchecked."""
     if not is_eager(value):
         return value
-    number = as_numbers(value, name)
-    if number.ndim or not 0 <= number < np.inf:
+    if not 0 <= as_scalar(value, name) < np.inf:
         raise ValueError(f"{name} must be a number from 0 up, not {value}.")
-    return float(number)
+    return float(value)
+
+
+def as_scalar(value: Any, name: str) -> Any:
+    """One real number, as it was given."""
+    if as_numbers(value, name).ndim:
+        raise ValueError(f"{name} must be one number, not {value}.")
+    return value

@@ -27,7 +27,10 @@ class Estimate(Printable):
 
     @staticmethod
     def with_interval(
-        estimate: Array, standard_error: Array, status: Array, quantile: ArrayLike = _NORMAL_QUANTILE
+        estimate: Array,
+        standard_error: Array,
+        status: Array,
+        quantile: ArrayLike = _NORMAL_QUANTILE,
     ) -> "Estimate":
         """The estimate give or take `quantile` standard errors, or NaN if the status is a failure."""
         margin = quantile * standard_error
@@ -36,11 +39,10 @@ class Estimate(Printable):
 
 
 class RunShape(NamedTuple):
-    """What an estimator may know in advance. `steps` can be traced, so it sizes no array."""
+    """What an estimator knows in advance. It is not told when the run will end."""
 
     num_arms: int
     num_states: int
-    steps: Int[Array, ""]
     dtype: Any
 
 

@@ -53,7 +53,9 @@ def _estimate(tally: Tally, prior: Array) -> Estimate:
     solved = (arms.status != Status.SEVERAL_CLASSES).all() & jnp.isfinite(error).all()
     status = first_failure(
         require((arms.status != Status.INVALID_INPUT).all(), Status.INVALID_INPUT),
-        require(solved & _well_supported(arms.stationary, visits, prior).all(), Status.NOT_IDENTIFIED),
+        require(
+            solved & _well_supported(arms.stationary, visits, prior).all(), Status.NOT_IDENTIFIED
+        ),
     )
     return Estimate.with_interval(effect, error, status)
 

@@ -15,13 +15,12 @@ from ..markov._block import Block
 from ..markov._model import against_control
 from ._contract import CONFIDENCE, Estimate, Estimator, RunShape
 
-_BATCHES = 32
+_BATCHES = 40
 
 
 class _Sums(NamedTuple):
-    counts: Int[Array, "batches A"]
-    totals: Float[Array, "batches A"]
-    batch_length: Int[Array, ""]
+    counts: Int[Array, "A batches"]
+    totals: Float[Array, "A batches"]
     # The first reward. Totals are measured from it, so that an offset costs no digits.
     origin: Float[Array, ""]
     last_arm: Int[Array, ""]
@@ -31,7 +30,7 @@ class _Sums(NamedTuple):
 class SampleAverage(Estimator):
     """The mean reward on each arm less that on arm 0. It does not look at the state.
 
-    The standard error treats 32 consecutive batches of whole windows as independent, and the
+    The standard error treats 20 to 40 consecutive batches of whole windows as independent, and the
     interval uses Student's t. Both are infinite if an arm's steps all fall in one batch. They
     measure noise alone, not the bias from carryover.
 
@@ -53,13 +52,12 @@ class SampleAverage(Estimator):
         self.after = after
 
     def init(self, shape: RunShape) -> _Sums:
-        counts = jnp.zeros((_BATCHES, shape.num_arms), jnp.int32)
+        counts = jnp.zeros((shape.num_arms, _BATCHES), jnp.int32)
         totals = counts.astype(shape.dtype)
-        batch_length = (jnp.asarray(shape.steps, jnp.int32) - 1) // _BATCHES + 1
-        return _Sums(counts, totals, batch_length, totals[0, 0], jnp.int32(-1), jnp.int32(0))
+        return _Sums(counts, totals, totals[0, 0], jnp.int32(-1), jnp.int32(0))
 
     def update(self, accumulator: _Sums, block: Block) -> _Sums:
-        counts, totals, batch_length, origin, last_arm, last_switch = accumulator
+        counts, totals, origin, last_arm, last_switch = accumulator
         origin = jnp.where(block.step[0] == 0, block.reward[0], origin)
         since = block.window
         if self.after == "switch":
@@ -71,16 +69,25 @@ class SampleAverage(Estimator):
 
             (last_arm, last_switch), since = lax.scan(track, (last_arm, last_switch), block)
         kept = block.valid & (block.step - since >= self.burn_in)
-        arms = jnp.arange(counts.shape[1], dtype=block.arm.dtype)
-        used = kept[:, None] & (block.arm[:, None] == arms[None])
-        rewards = jnp.where(used, block.reward[:, None] - origin, 0)
-        batch = block.window // batch_length
-        counts += jax.ops.segment_sum(used.astype(counts.dtype), batch, _BATCHES)
-        totals += jax.ops.segment_sum(rewards, batch, _BATCHES)
-        return _Sums(counts, totals, batch_length, origin, last_arm, last_switch)
+        arms = jnp.arange(len(counts), dtype=block.arm.dtype)
+        used = kept[None] & (block.arm[None] == arms[:, None])
+        rewards = jnp.where(used, block.reward[None] - origin, 0)
+
+        # As the run grows, batches double in length by merging with their neighbours.
+        before, after = _doublings(block.step[0] - 1), _doublings((block.step * block.valid).max())
+        merged = jnp.arange(_BATCHES, dtype=after.dtype) >> (after - before)
+        batch = block.window >> after
+
+        def regroup(sums: Array, news: Array) -> Array:
+            sums = lax.cond(after > before, lambda: _by_batch(sums, merged), lambda: sums)
+            return sums + _by_batch(news, batch)
+
+        counts, totals = regroup(counts, used.astype(counts.dtype)), regroup(totals, rewards)
+        return _Sums(counts, totals, origin, last_arm, last_switch)
 
     def finish(self, accumulator: _Sums) -> Estimate:
-        counts, totals = accumulator.counts.astype(accumulator.totals.dtype), accumulator.totals
+        totals = accumulator.totals.T
+        counts = accumulator.counts.T.astype(totals.dtype)
         steps = counts.sum(axis=0, keepdims=True)
         means, shares = ratio(totals.sum(axis=0, keepdims=True), steps), ratio(counts, steps)
         # A batch pulls the mean towards itself; dividing by √(1 − share) undoes that.
@@ -95,6 +102,15 @@ class SampleAverage(Estimator):
             status,
             against_control(_student_quantile(shares)),
         )
+
+
+def _by_batch(values: Float[Array, "A n"], batch: Int[Array, " n"]) -> Float[Array, "A batches"]:
+    return jax.vmap(lambda row: jax.ops.segment_sum(row, batch, _BATCHES))(values)
+
+
+def _doublings(last_step: Array) -> Array:
+    """The least k for which batches of 2^k steps hold a run."""
+    return 32 - lax.clz(jnp.maximum(last_step, 0).astype(jnp.int32) // _BATCHES)
 
 
 def _student_quantile(shares: Float[Array, "batches A"]) -> Float[Array, " A"]:

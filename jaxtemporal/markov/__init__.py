@@ -1,0 +1,1 @@
+"""Models, tallies, class structure, stationary laws and Poisson's equation."""

@@ -109,23 +109,26 @@ def solve_chain(
 
     outcomes = potential[None] + rewards if by_move else potential[None]
     expected = by_state(outcomes) if by_move else matvec(transitions, potential)
-    step_variance = by_state((outcomes - expected[:, None]) ** 2) + by_state(reward_variance)
+    move_variance = by_state((outcomes - expected[:, None]) ** 2)
+    step_variance = move_variance + by_state(reward_variance)
     variance = dot(stationary, step_variance)
 
     # Each entry of the potential is a sum whose rounding grows with its terms' magnitudes.
     size = dot(stationary, abs(mean))
     rounding = jnp.finfo(gain.dtype).eps * matvec(visits, abs(excess) + size[None])
     potential -= dot(stationary, potential)[None]
-    step_rounding = dot(stationary, (1 - diagonal(transitions)) * rounding**2)
-    accurate = (rounding.max(axis=0) <= _ACCURACY * (abs(potential).max(axis=0) + size)) & (
-        step_rounding <= _ACCURACY**2 * (variance + size**2)
+    potential_sound = rounding.max(axis=0) <= _ACCURACY * (abs(potential).max(axis=0) + size)
+    # Rounding reaches a step's variance only through moves that are random and change the state.
+    exposed = jnp.where(move_variance > 0, 1 - diagonal(transitions), 0)
+    variance_sound = (dot(stationary, exposed * rounding**2) <= _ACCURACY**2 * variance) | (
+        variance <= (_ACCURACY * size) ** 2
     )
     usable_noise = jnp.where(reward_variance >= 0, reward_variance, jnp.nan)
     valid = jnp.isfinite(transitions[:, 0] + mean + by_state(usable_noise)).all(axis=0)
     status = first_failure(
         require(valid, Status.INVALID_INPUT),
         reached,
-        require(accurate & jnp.isfinite(variance), Status.IMPRECISE),
+        require(potential_sound & variance_sound & jnp.isfinite(variance), Status.IMPRECISE),
     )
     return PoissonSolution(stationary, gain, potential, step_variance, variance, status), offset
 

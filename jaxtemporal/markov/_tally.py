@@ -63,7 +63,9 @@ class Tally(Printable):
         dtype = float_dtype(rewards)
         states, arms = as_numbers(states, "states"), as_numbers(arms, "arms")
         rewards = as_numbers(rewards, "rewards")
-        if not (arms.ndim == 1 and arms.shape == rewards.shape and states.shape == (arms.size + 1,)):
+        if not (
+            arms.ndim == 1 and arms.shape == rewards.shape and states.shape == (arms.size + 1,)
+        ):
             raise ValueError(
                 "A path of n steps has n + 1 states, n arms and n rewards, but their shapes are "
                 f"{states.shape}, {arms.shape} and {rewards.shape}."
@@ -135,9 +137,15 @@ def _tally_path(
     empty = Tally.empty(num_arms, num_states, rewards.dtype)
     length = min(max(_PIECE, empty.counts.size // 16), len(arms))
     step = jnp.arange(len(arms), dtype=jnp.int32)
-    path = Block(step, states[:-1], arms, jnp.ones_like(rewards), rewards, states[1:], step, step >= 0)
-    pieces = jax.tree.map(lambda field: jnp.pad(field, (0, -len(arms) % length)).reshape(-1, length), path)
+    path = Block(
+        step, states[:-1], arms, jnp.ones_like(rewards), rewards, states[1:], step, step >= 0
+    )
+    pieces = jax.tree.map(
+        lambda field: jnp.pad(field, (0, -len(arms) % length)).reshape(-1, length), path
+    )
     tally, _ = lax.scan(lambda tally, piece: (tally.add(piece), None), empty, pieces)
     # A traced label out of range cannot raise, and must not pass for another edge.
-    in_range = ((states >= 0) & (states < num_states)).all() & ((arms >= 0) & (arms < num_arms)).all()
+    in_range = ((states >= 0) & (states < num_states)).all() & (
+        (arms >= 0) & (arms < num_arms)
+    ).all()
     return Tally(tally.counts, jnp.where(in_range, tally.mean, jnp.nan), tally.spread)

@@ -59,7 +59,10 @@ def check_chains(transitions: Any, rewards: Any, reward_variance: Any, chain: Pl
         return f"{chain(index[:axes])}, row {index[axes]}" if index else "every row"
 
     check_distributions(transitions, place)
-    for name, values, least in ("reward", rewards, -np.inf), ("reward variance", reward_variance, 0):
+    for name, values, least in (
+        ("reward", rewards, -np.inf),
+        ("reward variance", reward_variance, 0),
+    ):
         values = np.asarray(values)
         if (invalid := ~np.isfinite(values) | (values < least)).any():
             index = _first(invalid)

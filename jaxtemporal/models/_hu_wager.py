@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
+from .._arrays import as_scalar
 from ..markov._model import Model
 from ._building import per_arm
 
@@ -29,7 +30,9 @@ def hu_wager(
     up, multiplier = per_arm(up, "up"), per_arm(multiplier, "multiplier")
     if up.shape != multiplier.shape:
         raise ValueError(f"up has {len(up)} arms, but multiplier has {len(multiplier)}.")
-    return Model(*_build(up, multiplier.astype(up.dtype), redraw), reward_variance)
+    return Model(
+        *_build(up, multiplier.astype(up.dtype), as_scalar(redraw, "redraw")), reward_variance
+    )
 
 
 @jax.jit

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
+from .._arrays import as_scalar
 from ..markov._model import Model
 from ._building import birth_death, count_states, per_arm
 
@@ -20,7 +21,8 @@ def queue(states: int = 30, arrival: Any = (0.3, 0.4), departure: ArrayLike = 0.
         arrival: the chance of an arrival, for each arm.
         departure: the chance of a departure.
     """
-    return Model(*_build(count_states(states, "states", 2), per_arm(arrival, "arrival"), departure))
+    states, departure = count_states(states, "states", 2), as_scalar(departure, "departure")
+    return Model(*_build(states, per_arm(arrival, "arrival"), departure))
 
 
 @jax.jit(static_argnums=0)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from .._arrays import float_dtype
+from .._arrays import as_scalar, float_dtype
 from ..markov._model import Model
 from ._building import count_states, per_arm
 
@@ -31,7 +31,7 @@ def shortcut_ring(states: int = 10, q: ArrayLike = 0.5) -> Model:
         states: the length of the ring.
         q: the chance that an arm visits state 1 as it passes, rather than jumping over it.
     """
-    chance = jnp.asarray(q, float_dtype(q))
+    chance = jnp.asarray(as_scalar(q, "q"), float_dtype(q))
     return Model(*_build_shortcut_ring(count_states(states, "states", 3), chance))
 
 

@@ -1,0 +1,1 @@
+"""The variance formula, the set K of occupancies, and the optimal design."""

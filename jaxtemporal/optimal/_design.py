@@ -7,7 +7,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from .._display import Printable
 from .._status import Status, first_failure, is_eager, nan_on_failure, raise_on_failure, require
 from ..markov._model import Model, arm_transitions, solve_arms
-from ._solver import minimise
+from ._solver import Problem, minimise
 from ._variance import control_factors
 
 
@@ -59,7 +59,8 @@ def _optimal_design(model: Model, tolerance: ArrayLike | None) -> OptimalDesign:
     unit = root_weights.max()
     # Without any noise every design is exact; plan as if all cells were equally noisy.
     relative = jnp.where(unit > 0, root_weights / unit, arms.stationary)
-    end = minimise(arm_transitions(model), relative, jnp.asarray(tolerance, dtype))
+    problem = Problem(arm_transitions(model), relative)
+    end = minimise(problem, jnp.asarray(tolerance, dtype))
     variance = end.point.variance * unit * unit
     status = first_failure(
         *arms.status,

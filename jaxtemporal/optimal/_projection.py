@@ -56,7 +56,7 @@ def _least_squares(matrix: Array, target: Array) -> Array:
     """By Cholesky, or by QR, which costs three times as much, when that would lose its digits."""
     factor = lax.linalg.cholesky(matmul(matrix.T, matrix), symmetrize_input=False)
     solution = cho_solve((factor, True), matmul(target, matrix))
-    sound = jnp.diagonal(factor).min() ** 2 > 1000 * jnp.finfo(matrix.dtype).eps
+    sound = (jnp.diagonal(factor) ** 2 > 1000 * jnp.finfo(matrix.dtype).eps).all()
 
     def by_qr(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         # The zero ties the factorisation to the loop, so that XLA cannot hoist it out.

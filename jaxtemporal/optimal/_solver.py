@@ -4,7 +4,7 @@ Weights span dozens of orders of magnitude and are often zero, so Euclidean step
 gradient of V plus a fading barrier, −Σ b log κ, is projected in the metric of its diagonal Hessian.
 The step moves the policy, whose occupancy is then recomputed: every iterate lies in K, tails too.
 
-For any prices c ≥ 0 with total λ, Cauchy–Schwarz gives V* ≥ (Σ √(wc))² / λ. That is the certificate.
+For any prices c ≥ 0 with total λ, Cauchy–Schwarz gives V* ≥ (Σ √(wc))² / λ, the certificate.
 """
 
 from typing import NamedTuple
@@ -17,8 +17,16 @@ from ..markov._excursions import excursions
 from ._projection import Multipliers, net_outflows, prices, project
 from ._variance import mixed_chain
 
-_MOST_STEPS = 200
-_MOST_HALVINGS = 20
+_MOST_STEPS = 150
+_MOST_HALVINGS = 16
+_MOST_STALLS = 5
+
+
+class Problem(NamedTuple):
+    """Weights enter as √w, at most 1, which keeps twice the range that w would."""
+
+    transitions: Float[Array, "A S S"]
+    root_weights: Float[Array, "A S"]
 
 
 class Point(NamedTuple):
@@ -37,68 +45,112 @@ class Progress(NamedTuple):
     barrier: Float[Array, ""]
     gap: Float[Array, ""]
     steps: Int[Array, ""]
+    stalls: Int[Array, ""]
 
 
-def minimise(transitions: Array, root_weights: Float[Array, "A S"], tolerance: Array) -> Progress:
-    """Step until the relative duality gap is within the tolerance. Takes √w, at most 1."""
-    limits = jnp.finfo(transitions.dtype)
-    outflows = net_outflows(transitions)
-
-    def evaluate(unnormalised: Array, guess: Array) -> Point:
-        policy = unnormalised / unnormalised.sum(axis=0, keepdims=True)
-        chain = excursions(mixed_chain(transitions, policy), guess.argmax())
-        kappa = jnp.maximum(policy * chain.stationary[None], limits.tiny**0.75)
-        variance = (root_weights * (root_weights / kappa)).sum()
-        return Point(policy, kappa, chain.at_root, variance, chain.status)
-
-    def duality_gap(point: Point, total: Array, prices: Array) -> Array:
-        shortfall = jnp.maximum(-prices.min(), 0)
-        bound = (root_weights * jnp.sqrt(prices + shortfall)).sum() ** 2 / (total + shortfall)
-        return jnp.maximum(1 - bound / point.variance, 0)
-
-    def search_line(point: Point, direction: Array, barriers: Array) -> Point:
-        def attempt(carry: tuple[Point, Array]) -> tuple[Point, Array]:
-            change = direction * jnp.exp2(-carry[1])
-            # A long step towards zero is bent, to keep the probability positive.
-            factor = jnp.where(change < -0.5, jnp.maximum(-0.25 / change, 0.05), 1 + change)
-            return evaluate(point.policy * factor, point.kappa.sum(axis=0)), carry[1] + 1
-
-        def is_worse(carry: tuple[Point, Array]) -> Array:
-            trial, halvings = carry
-            relief = (barriers * jnp.log(trial.kappa / point.kappa)).sum()
-            no_rise = trial.variance - relief <= point.variance * (1 + 16 * limits.eps)
-            return (halvings == 0) | (~no_rise & (halvings < _MOST_HALVINGS))
-
-        return lax.while_loop(is_worse, attempt, (point, jnp.zeros_like(point.variance)))[0]
+def minimise(problem: Problem, tolerance: Array) -> Progress:
+    """Step until the relative duality gap is within the tolerance, or no step helps."""
+    point = _first_point(problem)
+    problem = _shortcut_transients(problem, point)
+    outflows = net_outflows(problem.transitions)
 
     def step(now: Progress) -> Progress:
         point, kappa = now.point, now.point.kappa
         peak_shares = jnp.maximum(now.peak_shares, kappa.sum(axis=0))
         barrier = jnp.maximum(jnp.minimum(now.barrier, now.gap / 50), tolerance / 100)
         barriers = barrier * point.variance / (len(kappa) * peak_shares.sum()) * peak_shares[None]
-        pull, push = (root_weights / kappa) ** 2, barriers / kappa
+        pull, push = (problem.root_weights / kappa) ** 2, barriers / kappa
         curvature = 2 * pull + push
         scale = jnp.sqrt(kappa) / jnp.sqrt(curvature)
         left, change = project(outflows, point.at_root, scale, now.prices - pull - push)
         multipliers = Multipliers(*map(jnp.add, now.multipliers, change))
-        new_prices = prices(transitions, multipliers)
-        point = search_line(point, -left / curvature, barriers)
-        gap = duality_gap(point, multipliers.total, new_prices)
-        return Progress(point, multipliers, new_prices, peak_shares, barrier, gap, now.steps + 1)
+        cost = prices(problem.transitions, multipliers)
+        point, stalled = _search_line(problem, point, -left / curvature, barriers)
+        stalls = now.stalls + stalled.astype(jnp.int32)
+        gap = _duality_gap(problem, point, multipliers.total, cost)
+        return Progress(point, multipliers, cost, peak_shares, barrier, gap, now.steps + 1, stalls)
 
-    # Were every κ reachable, the optimum would be κ ∝ √w, with one price for all cells.
-    by_state = root_weights.sum(axis=0)
-    shares = jnp.where(by_state[None] > 0, root_weights / by_state[None], 1)
-    point = evaluate(shares + 1e-3 / len(shares), by_state)
-    total = root_weights.sum() ** 2
-    flat_prices = jnp.full_like(root_weights, total)
+    def unfinished(now: Progress) -> Array:
+        return (now.gap > tolerance) & (now.steps < _MOST_STEPS) & (now.stalls < _MOST_STALLS)
+
+    # The first point is optimal if one price serves all cells.
+    total, zeros = problem.root_weights.sum() ** 2, jnp.zeros_like(point.at_root)
+    flat = jnp.full_like(point.kappa, total)
     start = Progress(
         point,
-        Multipliers(total, jnp.zeros_like(by_state)),
-        flat_prices,
-        peak_shares=jnp.zeros_like(by_state),
+        Multipliers(total, zeros),
+        flat,
+        peak_shares=zeros,
         barrier=jnp.full_like(total, 0.01),
-        gap=duality_gap(point, total, flat_prices),
+        gap=_duality_gap(problem, point, total, flat),
         steps=jnp.int32(0),
+        stalls=jnp.int32(0),
     )
-    return lax.while_loop(lambda now: (now.gap > tolerance) & (now.steps < _MOST_STEPS), step, start)
+    return lax.while_loop(unfinished, step, start)
+
+
+def _floor(like: Array) -> float:
+    return float(jnp.finfo(like.dtype).tiny) ** 0.75
+
+
+def _evaluate(problem: Problem, odds: Float[Array, "A S"], shares: Array) -> Point:
+    """The point of the policy with these odds. `shares` is a rough guess at its occupancy."""
+    policy = odds / odds.sum(axis=0, keepdims=True)
+    chain = excursions(mixed_chain(problem.transitions, policy), shares.sum(axis=0).argmax())
+    kappa = jnp.maximum(policy * chain.stationary[None], _floor(policy))
+    variance = (problem.root_weights * (problem.root_weights / kappa)).sum()
+    return Point(policy, kappa, chain.at_root, variance, chain.status)
+
+
+def _duality_gap(problem: Problem, point: Point, total: Array, cost: Array) -> Array:
+    shortfall = jnp.maximum(-cost.min(), 0)
+    bound = (problem.root_weights * jnp.sqrt(cost + shortfall)).sum() ** 2 / (total + shortfall)
+    return jnp.maximum(1 - bound / point.variance, 0)
+
+
+def _first_point(problem: Problem) -> Point:
+    """Aim at κ ∝ √w, the optimum if every κ were reachable."""
+    target = problem.root_weights
+    by_state = target.sum(axis=0, keepdims=True)
+    odds = jnp.where(by_state > 0, target / by_state, 1) + 1e-3 / len(target)
+    return _evaluate(problem, odds, target)
+
+
+def _search_line(
+    problem: Problem, point: Point, direction: Array, barriers: Array
+) -> tuple[Point, Array]:
+    """Halve the step until V plus the barrier does not rise. Also says whether that failed."""
+    ceiling = point.variance * (1 + 16 * float(jnp.finfo(direction.dtype).eps))
+
+    def attempt(carry: tuple[Point, Array, Array]) -> tuple[Point, Array, Array]:
+        _, length, _ = carry
+        change = length * direction
+        # A long step towards zero is bent, to keep the probability positive.
+        factor = jnp.where(change < -0.5, jnp.maximum(-0.25 / change, 0.05), 1 + change)
+        trial = _evaluate(problem, point.policy * factor, point.kappa)
+        relief = (barriers * jnp.log(trial.kappa / point.kappa)).sum()
+        return trial, length / 2, ~(trial.variance - relief <= ceiling)
+
+    def goes_on(carry: tuple[Point, Array, Array]) -> Array:
+        return carry[2] & (carry[1] >= 2.0**-_MOST_HALVINGS)
+
+    trial, _, rose = lax.while_loop(goes_on, attempt, (point, jnp.ones_like(ceiling), True))
+    return trial, rose
+
+
+def _shortcut_transients(problem: Problem, point: Point) -> Problem:
+    """Send the states that every design leaves for good straight to the root.
+
+    They hold no occupancy, so K is unchanged, but their prices no longer depend on each other.
+    """
+    possible = (problem.transitions > 0).any(axis=0)
+
+    def spread(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        reached = carry[0]
+        wider = reached | (reached[:, None] & possible).any(axis=0)
+        return wider, (wider != reached).any()
+
+    known = (problem.root_weights > 0).any(axis=0)
+    recurrent, _ = lax.while_loop(lambda carry: carry[1], spread, (known, ~known.all()))
+    shortcut = jnp.where(recurrent[None, :, None], problem.transitions, point.at_root[None, None])
+    return problem._replace(transitions=shortcut)

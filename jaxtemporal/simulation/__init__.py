@@ -1,0 +1,1 @@
+"""The sampler, the driver loop, and comparisons of designs."""

@@ -41,6 +41,8 @@ def alias_table(probabilities: Float[Array, " K"]) -> UInt32[Array, " K"]:
     return jnp.where(threshold == capacity, columns, threshold << bits | alias.astype(jnp.uint32))
 
 
-def draw(entry: UInt32[Array, "..."], word: UInt32[Array, "..."], size: int) -> UInt32[Array, "..."]:
+def draw(
+    entry: UInt32[Array, "..."], word: UInt32[Array, "..."], size: int
+) -> UInt32[Array, "..."]:
     """The outcome of a word, given the entry in its column, `word & (size - 1)`."""
     return jnp.where(word | (size - 1) < entry, word, entry) & (size - 1)

@@ -77,7 +77,7 @@ def run_tile(
 
     word = streams.branch(_START).words(0)
     code = draw(look_up(setup.start, word % len(setup.start)), word, len(setup.start))
-    shape = RunShape(*coding, setup.steps, model.rewards.dtype)
+    shape = RunShape(*coding, model.rewards.dtype)
     walk = _Walk(
         code,
         window=jnp.zeros_like(_decide(design, jnp.int32([0]), coding.next_state(code))),
@@ -196,14 +196,13 @@ def _describe(
     state, arm = coding.state(codes), coding.arm(codes)
 
     def of_each_move(values: Array) -> Array:
-        return look_up(coding.by_code(values).ravel(), codes)
+        return look_up(coding.by_code(by_edge(values)).ravel(), codes)
 
-    def noisy_rewards() -> Array:
-        deviation = of_each_move(by_edge(jnp.sqrt(setup.model.reward_variance)))
-        return rewards + deviation * streams.branch(_STEP_NOISE).normal(step).astype(rewards.dtype)
-
-    rewards = of_each_move(by_edge(setup.model.rewards))
-    reward = lax.cond(setup.noisy.count > 0, noisy_rewards, lambda: rewards)
+    # Apart from the look-ups, which XLA does not vectorise, and skipped if there is no noise.
+    stream, silence = streams.branch(_STEP_NOISE), jnp.zeros(codes.shape, jnp.float32)
+    noise = lax.cond(setup.noisy.count > 0, lambda: stream.normal(step), lambda: silence)
+    deviation = of_each_move(jnp.sqrt(setup.model.reward_variance))
+    reward = of_each_move(setup.model.rewards) + deviation * noise.astype(deviation.dtype)
 
     decision = _decide(design, step, state)
     window = lax.associative_scan(jnp.maximum, jnp.where(decision == HOLD, walk.window[None], step))
@@ -215,5 +214,9 @@ def _describe(
 
 def _for_each_lane(update: Any, accumulators: Any, block: Block) -> Any:
     shared = [field.shape[1] == 1 for field in block]
-    fields = Block(*(field[:, 0] if one else field for field, one in zip(block, shared, strict=True)))
-    return jax.vmap(update, (0, Block(*(None if one else 1 for one in shared))))(accumulators, fields)
+    fields = Block(
+        *(field[:, 0] if one else field for field, one in zip(block, shared, strict=True))
+    )
+    return jax.vmap(update, (0, Block(*(None if one else 1 for one in shared))))(
+        accumulators, fields
+    )

@@ -4,6 +4,8 @@ This is Philox-2x32-10 (Salmon, Moraes, Dror and Shaw, 2011), as in `jax.random`
 functions cannot start from a given position, and its default generator takes twice as long.
 """
 
+import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -13,6 +15,8 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, UInt32
 
 _MULTIPLIER, _KEY_STEP = np.uint32(0xD256D193), np.uint32(0x9E3779B9)
+# Highest power first. Within a quarter turn the next term is below float32's rounding.
+_SINE_SERIES = [(-1) ** k / math.factorial(2 * k + 1) for k in reversed(range(7))]
 
 
 def philox(key: Array, left: Array, right: Array) -> tuple[Array, Array]:
@@ -22,6 +26,11 @@ def philox(key: Array, left: Array, right: Array) -> tuple[Array, Array]:
         left, right = lax.mulhi(left, _MULTIPLIER) ^ key ^ right, left * _MULTIPLIER
         key += _KEY_STEP
     return left, right
+
+
+def _unit(word: Array) -> Array:
+    """A float32 above 0 and at most 1."""
+    return ((word >> 1).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-31
 
 
 class Stream(NamedTuple):
@@ -45,11 +54,14 @@ class Stream(NamedTuple):
         return self._at(position)[0]
 
     def uniform(self, position: ArrayLike) -> Float[Array, "..."]:
-        """Strictly between 0 and 1, in float32."""
-        return ((self.words(position) >> 9).astype(jnp.float32) + 0.5) * 2.0**-23
+        return _unit(self.words(position))
 
     def normal(self, position: ArrayLike) -> Float[Array, "..."]:
-        return 2**0.5 * lax.erf_inv(2 * self.uniform(position) - 1)
+        """By Box and Muller, with a series for the sine: XLA vectorises neither it nor erf⁻¹."""
+        radius, turn = map(_unit, self._at(position))
+        angle = math.pi * (turn - 0.5)
+        sine = angle * functools.reduce(lambda rest, term: term + rest * angle**2, _SINE_SERIES)
+        return jnp.sqrt(-2 * jnp.log(radius)) * sine
 
     def chi_square(self, position: Array, freedom: Array) -> Float[Array, "..."]:
         """By Marsaglia and Tsang's rejection, on whole arrays: `jax.random` is ten times slower."""
@@ -66,4 +78,6 @@ class Stream(NamedTuple):
             return jnp.where(draws < 0, proposal, draws), attempts + 1
 
         pending = jnp.where(freedom > 0, jnp.float32(-1), 0)
-        return lax.while_loop(lambda carry: (carry[0] < 0).any(), attempt, (pending, jnp.int32(0)))[0]
+        return lax.while_loop(lambda carry: (carry[0] < 0).any(), attempt, (pending, jnp.int32(0)))[
+            0
+        ]

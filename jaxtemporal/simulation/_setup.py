@@ -74,7 +74,13 @@ def _held_tables(model: Model) -> Array:
 
 @jax.jit
 def _build(
-    key: Array, model: Model, policy: Array, steps: Array, stationary: Array, solved: Array, start: Array | None
+    key: Array,
+    model: Model,
+    policy: Array,
+    steps: Array,
+    stationary: Array,
+    solved: Array,
+    start: Array | None,
 ) -> Setup:
     transitions, policy = arm_transitions(model), normalised(policy.T).T
     law = stationary[0] if start is None else normalised(start[None])[0]

@@ -1,0 +1,116 @@
+"""The `jaxtemporal` command."""
+
+import argparse
+import ast
+import csv
+import inspect
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+from tqdm import tqdm
+
+from . import Comparison, Model, compare, load_model, models, usual_candidates
+
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    options = _parser().parse_args(arguments)
+    try:
+        with jax.enable_x64(True):
+            _compare(options)
+    except (ValueError, MemoryError, OSError) as error:
+        print(f"jaxtemporal: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="jaxtemporal", description="Design and simulate A/B tests on Markov chains."
+    )
+    summary = "Find a model's optimal design, and simulate it beside coin flips and switchbacks."
+    commands = parser.add_subparsers(dest="command", required=True)
+    add = commands.add_parser("compare", help=summary, description=summary).add_argument
+    names = ", ".join(models.__all__)
+    add("model", nargs="?", default="hu_wager", help=f"a .json or .npz file, or one of {names}")
+    add("parameters", nargs="*", metavar="name=value", help="such as states=10 arrival=0.3,0.4")
+    add("--steps", type=float, help="steps a run (default: 100000, or 20000 for hu_wager)")
+    add("--replications", type=float, default=2000, help="runs a design (default: 2000)")
+    add("--window", type=int, default=200, help="steps in a switchback window (default: 200)")
+    add("--burn-in", type=int, help="steps dropped from each window (default: a quarter)")
+    add("--seed", type=int, default=0, help="the random seed (default: 0)")
+    add("--table", type=Path, metavar="FILE.csv", help="write the table here")
+    add("--plot", type=Path, metavar="FILE.png", help="write a plot here (.png, .svg or .pdf)")
+    return parser
+
+
+def _compare(options: argparse.Namespace) -> None:
+    _check_output(options.table, (".csv",))
+    _check_output(options.plot, _PLOT_SUFFIXES)
+    if not 0 <= options.seed < 2**63:
+        raise ValueError(f"--seed must be from 0 to 2^63 - 1, not {options.seed}.")
+    candidates = usual_candidates(options.window, options.burn_in)
+    model = _read_model(options.model, options.parameters)
+    usual_steps = 20_000 if options.model == "hu_wager" else 100_000
+    with tqdm(total=len(candidates) * options.replications, unit="run", leave=False) as bar:
+        result = compare(
+            jax.random.key(options.seed),
+            model,
+            candidates,
+            steps=usual_steps if options.steps is None else options.steps,
+            replications=options.replications,
+            progress=bar.update,
+        )
+    print(f"{options.model}: {model.num_arms} arms, {model.num_states} states, seed {options.seed}")
+    print(result)
+    if options.table:
+        _write_table(result, options.table)
+    if options.plot:
+        from . import plots
+
+        plots.comparison(result).savefig(options.plot, dpi=150)
+
+
+def _check_output(file: Path | None, suffixes: tuple[str, ...]) -> None:
+    """Refuse a bad path before the work is done. No suffix is a model file's, so none is lost."""
+    if file is None:
+        return
+    if file.suffix.lower() not in suffixes:
+        raise ValueError(f"The name {str(file)!r} must end in {' or '.join(suffixes)}.")
+    if not file.parent.is_dir():
+        raise ValueError(f"There is no folder {str(file.parent)!r} to write {file.name!r} in.")
+
+
+def _read_model(name: str, parameters: list[str]) -> Model:
+    if name not in models.__all__:
+        if not Path(name).is_file():
+            raise ValueError(f"{name!r} is neither a file nor one of {', '.join(models.__all__)}.")
+        if parameters:
+            raise ValueError(f"A model file takes no parameters, but got {parameters[0]!r}.")
+        return load_model(name)
+    build = getattr(models, name)
+    known = inspect.signature(build).parameters
+    values = {}
+    for parameter in parameters:
+        key, _, text = parameter.partition("=")
+        if key not in known:
+            raise ValueError(f"{name} takes {', '.join(f'{k}=' for k in known)} not {parameter!r}.")
+        try:
+            values[key] = ast.literal_eval(text)
+        except (ValueError, SyntaxError):
+            raise ValueError(f"{key} must be a number, or several with commas: {text!r}.") from None
+    return build(**values)
+
+
+def _write_table(result: Comparison, file: Path) -> None:
+    rows = result.table()
+    with file.open("w", newline="", encoding="utf-8") as stream:
+        writer = csv.DictWriter(stream, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)

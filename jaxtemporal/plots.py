@@ -1,0 +1,55 @@
+"""Figures. Each function draws on the axes it is given; importing this module loads Matplotlib."""
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from .optimal._design import OptimalDesign
+from .simulation._compare import Comparison
+
+__all__ = ["comparison", "estimates", "policy"]
+
+
+def policy(axes: Axes, optimal: OptimalDesign) -> None:
+    """The chance of each treatment by state, over the share of time spent in each state."""
+    chances, shares = np.asarray(optimal.probabilities), np.asarray(optimal.kappa).sum(axis=0)
+    states = np.arange(len(shares))
+    axes.bar(states, shares / shares.max(), 1, color="0.88", label="time in state (scaled)")
+    for arm in range(1, len(chances)):
+        axes.plot(states, chances[arm], ".-", linewidth=0.8, label=f"chance of arm {arm}")
+    axes.set(title="Optimal policy", xlabel="state", ylim=(-0.03, 1.03))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.16), ncols=2, frameon=False)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def estimates(axes: Axes, result: Comparison, arm: int = 1) -> None:
+    """The middle 50% and 95% of each candidate's estimates of one arm's effect."""
+    truth = np.ravel(result.effect)[arm - 1]
+    for row, runs in enumerate(result.runs.values()):
+        values = np.reshape(runs.estimate, (len(runs.status), -1))[:, arm - 1]
+        if (values := values[np.isfinite(values)]).size:
+            low, left, middle, right, high = np.percentile(values, [2.5, 25, 50, 75, 97.5])
+            axes.hlines([row, row], [low, left], [high, right], "C0", linewidths=[1.5, 6])
+            axes.plot(middle, row, "|", color="C0", markersize=12)
+    axes.axvline(truth, color="C3", linewidth=1, label="true effect")
+    rmse = [row["rmse"] for row in result.table() if row["arm"] == arm]
+    labels = [f"{name}\nRMSE {error:#.3g}" for name, error in zip(result.runs, rmse, strict=True)]
+    axes.set_yticks(range(len(labels)), labels, parse_math=False)
+    axes.set(title=f"Estimates after {result.steps:,} steps", ylim=(len(labels) - 0.5, -0.5))
+    axes.set_xlabel(f"effect of arm {arm}: middle 50% and 95% of runs")
+    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.16), frameon=False)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def comparison(result: Comparison) -> Figure:
+    """The optimal policy beside the estimates of each effect."""
+    effects = np.size(result.effect)
+    figure = Figure(figsize=(5 + 6 * effects, 4.4), layout="constrained")
+    first, *others = figure.subplots(1, 1 + effects)
+    policy(first, result.optimal)
+    for arm, axes in enumerate(others, start=1):
+        estimates(axes, result, arm)
+    return figure

@@ -1,0 +1,155 @@
+"""Several designs on one model, and a verdict."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from .._arrays import as_count
+from .._display import format_numbers, format_table
+from ..designs import Bernoulli, Design, Oracle, Switchback
+from ..estimators import MLE, Estimator, SampleAverage
+from ..markov._model import Model, treatment_effect
+from ..optimal._design import OptimalDesign, optimal_design
+from ._scores import score, total_mse
+from ._simulate import Runs, simulate
+
+Candidates = Mapping[str, tuple[Design, Estimator]]
+
+_MOST_STATES_SHOWN = 120
+_STATES_A_LINE = 16
+# A design that fails more often than this is left out of the verdict.
+_MOST_FAILURES = 0.01
+
+
+def usual_candidates(window: int = 200, burn_in: int | None = None) -> Candidates:
+    """Today's practice, the same designs read by the MLE, and the oracle.
+
+    Args:
+        window: the switchback's window.
+        burn_in: the steps that it drops from each; a quarter of the window by default.
+    """
+    window = as_count(window, "window")
+    burn_in = window // 4 if burn_in is None else as_count(burn_in, "burn_in", 0, window - 1)
+    coin, switchback = Bernoulli(), Switchback(window)
+    return {
+        "coin, average": (coin, SampleAverage()),
+        f"switchback {window}, average": (switchback, SampleAverage()),
+        f"switchback {window}, burn-in {burn_in}": (switchback, SampleAverage(burn_in)),
+        "coin, MLE": (coin, MLE()),
+        f"switchback {window}, MLE": (switchback, MLE()),
+        "oracle, MLE": (Oracle(), MLE()),
+    }
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Comparison:
+    """The truth, the optimal design, and the runs of each candidate. Prints as a report."""
+
+    effect: Array
+    optimal: OptimalDesign
+    steps: int
+    runs: dict[str, Runs]
+
+    def table(self) -> list[dict[str, Any]]:
+        """One row for each candidate and effect, ready for a data frame."""
+        least = float(self.optimal.variance) / self.steps or math.nan
+        return [
+            {"design": name, "arm": arm, "effect": float(np.ravel(self.effect)[arm - 1])}
+            | found._asdict()
+            | {"relative_mse": total_mse(runs, self.effect)[0] / least}
+            for name, runs in self.runs.items()
+            for arm, found in enumerate(score(runs, self.effect), start=1)
+        ]
+
+    def verdict(self) -> str:
+        """Which candidate has the least error, and whether the runs can tell it from the next."""
+        ranked = sorted(
+            (*total_mse(runs, self.effect), name)
+            for name, runs in self.runs.items()
+            if np.mean(np.asarray(runs.status) != 0) <= _MOST_FAILURES
+        )
+        if len(ranked) < 2:
+            usable = f"Only '{ranked[0][2]}'" if ranked else "No design"
+            return f"{usable} gives an estimate in at least {1 - _MOST_FAILURES:.0%} of its runs."
+        (least, noise, best), (next_least, next_noise, second) = ranked[:2]
+        if not next_least - least > 2 * math.hypot(noise, next_noise):
+            return f"'{best}' and '{second}' have the least error, and are too close to call."
+        margin = f"{next_least / least:,.2f} times its MSE" if least else "more"
+        return f"'{best}' has the least error. The next best, '{second}', has {margin}."
+
+    def __repr__(self) -> str:
+        replications = len(next(iter(self.runs.values())).status)
+        return (
+            f"True effect: {format_numbers(self.effect)}\n"
+            f"Least variance: V* = {self.optimal.variance:.6g} (gap {self.optimal.gap:.0e})\n\n"
+            f"Optimal policy, in percent:\n{_format_policy(self.optimal)}\n\n"
+            f"{replications:,} runs of {self.steps:,} steps:\n{_format_scores(self.table())}\n\n"
+            f"{self.verdict()}"
+        )
+
+
+def compare(
+    key: PRNGKeyArray,
+    model: Model,
+    candidates: Candidates | None = None,
+    *,
+    steps: int = 100_000,
+    replications: int = 2000,
+    progress: Callable[[int], object] | None = None,
+) -> Comparison:
+    """Simulate each candidate on the model, with common random numbers.
+
+    Args:
+        key: a JAX random key.
+        model: the system.
+        candidates: a design and an estimator for each name; `usual_candidates()` by default.
+        steps: the length of each run.
+        replications: the number of runs of each candidate.
+        progress: as in `simulate`.
+    """
+    candidates = usual_candidates() if candidates is None else candidates
+    if not candidates:
+        raise ValueError("There are no candidates to compare.")
+    steps = as_count(steps, "steps")
+    runs = {
+        name: simulate(key, model, *pair, steps=steps, replications=replications, progress=progress)
+        for name, pair in candidates.items()
+    }
+    return Comparison(treatment_effect(model), optimal_design(model), steps, runs)
+
+
+def _format_scores(rows: list[dict[str, Any]]) -> str:
+    formats = {
+        "design": ("design", ""),
+        "arm": ("arm", "d"),
+        "bias": ("bias", "#.3g"),
+        "bias_error": ("±", "#.2g"),
+        "sd": ("SD", "#.3g"),
+        "rmse": ("RMSE", "#.3g"),
+        "relative_mse": ("n·MSE/V*", ",.2f"),
+        "coverage": ("coverage", ".1%"),
+        "failed": ("failed", ",d"),
+    }
+    if all(row["arm"] == 1 for row in rows):
+        del formats["arm"]
+    cells = [[format(row[key], style) for key, (_, style) in formats.items()] for row in rows]
+    return format_table([[heading for heading, _ in formats.values()], *cells])
+
+
+def _format_policy(optimal: OptimalDesign) -> str:
+    """The chance of each treatment by state, in the busiest states if there are too many."""
+    policy, shares = np.asarray(optimal.probabilities), np.asarray(optimal.kappa).sum(axis=0)
+    shown = np.sort(np.argsort(-shares, kind="stable")[:_MOST_STATES_SHOWN])
+    rows = []
+    for first in range(0, len(shown), _STATES_A_LINE):
+        states = shown[first : first + _STATES_A_LINE]
+        blanks = [""] * (_STATES_A_LINE - len(states))
+        rows.append(["state", *map(str, states), *blanks])
+        for arm in range(1, len(policy)):
+            rows.append([f"arm {arm}", *(f"{100 * p:.0f}" for p in policy[arm, states]), *blanks])
+    hidden = len(shares) - len(shown)
+    return format_table(rows) + (f"\n(and {hidden:,} states visited less often)" if hidden else "")
