@@ -1,0 +1,73 @@
+"""Example chains, and answers worked out without the package."""
+
+import contextlib
+
+import jax
+import numpy as np
+
+import jaxtemporal as jt
+
+KEY = jax.random.key(0)
+
+
+def dense_chains(*shape, seed=0):
+    rng = np.random.default_rng(seed)
+    return rng.dirichlet(np.ones(shape[-1]), shape), rng.normal(size=shape)
+
+
+def dense_model(states=5, arms=2, noise=0.0, seed=0):
+    return jt.Model(*dense_chains(arms, states, seed=seed), noise)
+
+
+def sparse_chain(rng, states):
+    """One recurrent class, with zeros, and often transient states or a period."""
+    while True:
+        chain = np.zeros((states, states))
+        for row in chain:
+            successors = rng.choice(states, rng.integers(1, 3), replace=False)
+            row[successors] = rng.dirichlet(np.ones(len(successors)))
+        if np.linalg.matrix_power(np.eye(states) + chain > 0, states).all(axis=0).any():
+            return chain
+
+
+def birth_death(up, down):
+    moves = np.diag(up[:-1], 1) + np.diag(down[1:], -1)
+    return moves + np.diag(1 - moves.sum(axis=1))
+
+
+def textbook(chain, rewards):
+    """π, g, σ² and Z by a plain inverse. Rewards are by state or by move."""
+    size = len(chain)
+    law = np.linalg.solve((np.eye(size) - chain + 1).T, np.ones(size))
+    fundamental = np.linalg.inv(np.eye(size) - chain + law)
+    rewards = np.reshape(rewards, (size, -1))
+    potential = fundamental @ (chain * rewards).sum(axis=1)
+    outcomes = rewards + potential
+    variance = (chain * outcomes**2).sum(axis=1) - (chain * outcomes).sum(axis=1) ** 2
+    return law, potential, variance, fundamental
+
+
+def assert_mean(samples, expected, slack=0.0):
+    """The samples' mean is within four and a half standard errors of what is expected."""
+    samples = np.asarray(samples, float)
+    error = samples.std(axis=0, ddof=1) / np.sqrt(len(samples))
+    np.testing.assert_array_less(abs(samples.mean(axis=0) - expected), 4.5 * error + slack + 1e-12)
+
+
+def covers(runs, effect):
+    return (np.asarray(runs.lower) <= effect) & (np.asarray(runs.upper) >= effect)
+
+
+@contextlib.contextmanager
+def no_compilation():
+    compiled = []
+
+    def listen(event, duration, **_):
+        compiled.append(event == "/jax/core/compile/backend_compile_duration")
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert not any(compiled)

@@ -1,0 +1,48 @@
+import csv
+import json
+
+import pytest
+
+from jaxtemporal.cli import main
+
+QUICK = ["--steps", "1e4", "--replications", "200"]
+
+
+def test_a_built_in_model_with_a_table_and_a_plot(tmp_path, capsys):
+    table, plot = tmp_path / "table.csv", tmp_path / "plot.png"
+    outputs = ["--table", str(table), "--plot", str(plot), "--window", "50"]
+    assert main(["compare", "queue", "states=10", "arrival=0.3,0.4", *QUICK, *outputs]) == 0
+    printed = capsys.readouterr()
+    assert "True effect: 1.72673" in printed.out and "V* = 913.788" in printed.out
+    assert "1200" in printed.err
+    with table.open() as stream:
+        rows = {row["design"]: row for row in csv.DictReader(stream)}
+    assert float(rows["oracle, MLE"]["rmse"]) < float(rows["switchback 50, average"]["rmse"])
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_model_file(tmp_path, capsys):
+    model = {"transitions": [[[1]], [[1]]], "rewards": [[1], [3]], "reward_variance": 1}
+    (tmp_path / "model.json").write_text(json.dumps(model))
+    assert main(["compare", str(tmp_path / "model.json"), *QUICK]) == 0
+    assert "True effect: 2\nLeast variance: V* = 4 " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["qeue"], "neither a file nor one of hu_wager"),
+        (["queue", "size=3"], "queue takes states="),
+        (["queue", "states=ten"], "states must be a number"),
+        (["queue", "departure=0.1,0.2"], "departure must be one number"),
+        (["queue", "states=1000000"], "GB of memory"),
+        (["--burn-in", "200"], "burn_in must be from 0 to 199"),
+        (["--steps", "0"], "steps must be from 1"),
+        (["--replications", "nan"], "replications must be a whole number"),
+        (["--table", "model.json"], "must end in .csv"),
+        (["--plot", "missing/plot.png"], "no folder 'missing'"),
+    ],
+)
+def test_bad_input_gets_one_clear_line(arguments, message, capsys):
+    assert main(["compare", *arguments]) == 1
+    assert message in capsys.readouterr().err.splitlines()[-1]
