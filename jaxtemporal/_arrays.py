@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -13,6 +14,11 @@ from ._status import is_eager
 
 # A GPU would otherwise round the factors to TF32.
 matmul = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
+
+
+def add_up(terms: Iterable[Array]) -> Array:
+    """A sum of a few arrays, spelled out so that XLA fuses it with the work around it."""
+    return functools.reduce(operator.add, terms)
 
 
 def ratio(numerator: Array, denominator: Array) -> Array:

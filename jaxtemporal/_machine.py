@@ -1,6 +1,5 @@
 """The machine's cores and memory."""
 
-import contextlib
 import functools
 import os
 import threading
@@ -16,7 +15,7 @@ Tree = TypeVar("Tree")
 
 
 def _device() -> jax.Device:
-    chosen = jax.config.jax_default_device
+    chosen = jax.default_device.value
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
@@ -54,7 +53,7 @@ def fill_on_cores(
     `progress` is told the number of new rows after each part.
     """
     # These settings are thread-local: a worker would silently fall back to float32.
-    x64, device = jax.config.jax_enable_x64, jax.config.jax_default_device
+    x64, device = jax.enable_x64.value, jax.default_device.value
     lock = threading.Lock()
     outputs: list[Tree] = []
 
@@ -70,10 +69,16 @@ def fill_on_cores(
             output[start:stop] = leaf[start - first : stop - first]
         return stop - start
 
-    with contextlib.closing(_pool(workers()).map(fill, range(0, total, size))) as parts:
-        for rows in parts:
+    parts = [_pool(workers()).submit(fill, start) for start in range(0, total, size)]
+    try:
+        for part in parts:
+            rows = part.result()
             if progress is not None:
                 progress(rows)
+    finally:
+        # After an interrupt, the queue must not go on working.
+        for part in parts:
+            part.cancel()
     return jax.device_put(outputs[0])
 
 

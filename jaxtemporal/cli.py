@@ -12,6 +12,7 @@ import jax
 from tqdm import tqdm
 
 from . import Comparison, Model, compare, load_model, models, usual_candidates
+from ._arrays import as_count
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -58,13 +59,14 @@ def _compare(options: argparse.Namespace) -> None:
     candidates = usual_candidates(options.window, options.burn_in)
     model = _read_model(options.model, options.parameters)
     usual_steps = 20_000 if options.model == "hu_wager" else 100_000
-    with tqdm(total=len(candidates) * options.replications, unit="run", leave=False) as bar:
+    replications = as_count(options.replications, "replications")
+    with tqdm(total=len(candidates) * replications, unit="run", leave=False) as bar:
         result = compare(
             jax.random.key(options.seed),
             model,
             candidates,
             steps=usual_steps if options.steps is None else options.steps,
-            replications=options.replications,
+            replications=replications,
             progress=bar.update,
         )
     print(f"{options.model}: {model.num_arms} arms, {model.num_states} states, seed {options.seed}")

@@ -21,7 +21,8 @@ import jaxtemporal as jt
 ROUNDS = 5
 LONG_RUN = """
 import jax, jaxtemporal as jt
-jt.simulate(jax.random.key(0), jt.models.queue(30), jt.designs.Oracle(), steps=10**6, replications=4096)
+model, design = jt.models.queue(30), jt.designs.Oracle()
+jt.simulate(jax.random.key(0), model, design, steps=10**6, replications=4096)
 """
 
 

@@ -3,6 +3,7 @@
 import abc
 
 import equinox as eqx
+import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from ..markov._model import Model
@@ -13,10 +14,10 @@ HOLD = -2
 
 
 class Design(eqx.Module):
-    """A rule for assigning arms. Only `init` is required; the default draws an arm at every step."""
+    """A rule for assigning arms. With only `init`, an arm is drawn at every step."""
 
     def plan(self, model: Model, steps: ArrayLike) -> "Design":
-        """The design to run in this one's place, for a rule that depends on the model or horizon."""
+        """The design to run in this one's place, if `decide` depends on the model or horizon."""
         return self
 
     @abc.abstractmethod
@@ -38,3 +39,8 @@ class Design(eqx.Module):
     def update(self, probabilities: Float[Array, "A S"], tally: Tally) -> Float[Array, "A S"]:
         """A new table, given the current one and the run so far."""
         return probabilities
+
+
+def adapts(design: Design) -> bool:
+    """Whether the design ever changes its table."""
+    return design.next_update(jnp.int32(0)) is not None

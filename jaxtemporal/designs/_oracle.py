@@ -110,6 +110,5 @@ def _make_safe(model: Model, best: OptimalDesign, exploration: Array, steps: Arr
     round_length = jnp.ceil(horizon / rounds)
     by_arm = best.kappa.sum(axis=1)
     turns = round_length * (jnp.cumsum(by_arm) - by_arm)
-    schedule = (value.astype(jnp.int32) for value in (round_length, turns, holds))
     astray = is_slow & (stationary[:-1] * horizon < _VISITS_AT_HOME)
-    return _Steered(policy, *schedule, astray)
+    return _Steered(policy, jnp.int32(round_length), jnp.int32(turns), jnp.int32(holds), astray)

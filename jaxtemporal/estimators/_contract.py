@@ -17,7 +17,7 @@ _NORMAL_QUANTILE = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
 
 
 class Estimate(Printable):
-    """An effect with its 95% interval: scalars for two arms, else one entry an arm against arm 0."""
+    """An effect with its 95% interval: scalars for two arms, else an entry for each treatment."""
 
     estimate: Float[Array, "*effects"]
     standard_error: Float[Array, "*effects"]
@@ -32,7 +32,7 @@ class Estimate(Printable):
         status: Array,
         quantile: ArrayLike = _NORMAL_QUANTILE,
     ) -> "Estimate":
-        """The estimate give or take `quantile` standard errors, or NaN if the status is a failure."""
+        """The estimate give or take `quantile` standard errors, or NaN after a failure."""
         margin = quantile * standard_error
         values = estimate, standard_error, estimate - margin, estimate + margin
         return Estimate(*nan_on_failure(status, values), status)

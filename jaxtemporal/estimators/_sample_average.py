@@ -74,7 +74,10 @@ class SampleAverage(Estimator):
         rewards = jnp.where(used, block.reward[None] - origin, 0)
 
         # As the run grows, batches double in length by merging with their neighbours.
-        before, after = _doublings(block.step[0] - 1), _doublings((block.step * block.valid).max())
+        before, after = (
+            _doublings(block.step[0] - 1),
+            _doublings(jnp.where(block.valid, block.step, 0).max()),
+        )
         merged = jnp.arange(_BATCHES, dtype=after.dtype) >> (after - before)
         batch = block.window >> after
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._arrays import matmul
+from .._arrays import add_up, matmul
 from ._lanes import FEWEST_LANES, MOST_STATES_IN_LANES
 
 
@@ -98,4 +98,4 @@ def _product(left: Array, right: Array) -> Array:
     """A batched matrix product. A thin one is spelled out, so that it fuses with its use."""
     if left.shape[2] > 8:
         return matmul(left, right)
-    return sum(left[:, :, k, None] * right[:, None, k] for k in range(left.shape[2]))
+    return add_up(left[:, :, k, None] * right[:, None, k] for k in range(left.shape[2]))

@@ -39,9 +39,10 @@ def _read_json(file: Path) -> list[tuple[str, Any]]:
 
 
 def _read_npz(file: Path) -> list[tuple[str, Any]]:
-    with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-        unpacked = sum(member.file_size for member in archive.zip.infolist())
-        check_memory(unpacked, str(file), "Use fewer states.")
+    with zipfile.ZipFile(file) as packed:
+        unpacked = sum(member.file_size for member in packed.infolist())
+    check_memory(unpacked, str(file), "Use fewer states.")
+    with np.load(file, allow_pickle=False) as archive:
         return list(archive.items())
 
 

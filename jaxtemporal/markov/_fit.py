@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from .._arrays import as_nonnegative, ratio
+from .._arrays import add_up, as_nonnegative, ratio
 from ._lanes import row_sums
 from ._model import Model
 from ._tally import Tally
@@ -50,7 +50,7 @@ def _transitions(counts: Float[Array, "A S S"], prior: Array) -> Float[Array, "A
     states = jnp.arange(len(by_state))
     # Without the lifeline, a path's last excursion into new states would be a closed class.
     lifeline = jnp.exp(-by_state / _LIFELINE_FADE)
-    pooled = sum(jnp.unstack(counts)) + jnp.where(states[None] == by_state.argmax(), lifeline, 0)
+    pooled = add_up(counts) + jnp.where(states[None] == by_state.argmax(), lifeline, 0)
     pooled /= by_state + lifeline
     leaving = jnp.where(states[None] == states[:, None], 0, pooled)
     imaginary = prior * ratio(leaving, row_sums(leaving)[:, None])

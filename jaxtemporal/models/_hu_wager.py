@@ -30,9 +30,8 @@ def hu_wager(
     up, multiplier = per_arm(up, "up"), per_arm(multiplier, "multiplier")
     if up.shape != multiplier.shape:
         raise ValueError(f"up has {len(up)} arms, but multiplier has {len(multiplier)}.")
-    return Model(
-        *_build(up, multiplier.astype(up.dtype), as_scalar(redraw, "redraw")), reward_variance
-    )
+    transitions, rewards = _build(up, multiplier.astype(up.dtype), as_scalar(redraw, "redraw"))
+    return Model(transitions, rewards, reward_variance)
 
 
 @jax.jit

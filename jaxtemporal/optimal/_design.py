@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from .._arrays import as_scalar
 from .._display import Printable
 from .._status import Status, first_failure, is_eager, nan_on_failure, raise_on_failure, require
 from ..markov._model import Model, arm_transitions, solve_arms
@@ -42,7 +43,11 @@ def optimal_design(model: Model, *, tolerance: ArrayLike | None = None) -> Optim
     >>> print(f"{optimal_design(models.queue(10)).variance:.0f}")
     914
     """
-    if tolerance is not None and is_eager(tolerance) and not 0 < tolerance < 1:
+    if (
+        tolerance is not None
+        and is_eager(tolerance)
+        and not 0 < as_scalar(tolerance, "tolerance") < 1
+    ):
         raise ValueError(f"tolerance must be between 0 and 1, not {tolerance}.")
     design = _optimal_design(model, tolerance)
     raise_on_failure(design.status, "The optimal design")
@@ -59,7 +64,7 @@ def _optimal_design(model: Model, tolerance: ArrayLike | None) -> OptimalDesign:
     unit = root_weights.max()
     # Without any noise every design is exact; plan as if all cells were equally noisy.
     relative = jnp.where(unit > 0, root_weights / unit, arms.stationary)
-    problem = Problem(arm_transitions(model), relative)
+    problem = Problem(arm_transitions(model), arms.stationary, relative)
     end = minimise(problem, jnp.asarray(tolerance, dtype))
     variance = end.point.variance * unit * unit
     status = first_failure(

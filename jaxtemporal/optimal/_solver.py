@@ -26,6 +26,7 @@ class Problem(NamedTuple):
     """Weights enter as √w, at most 1, which keeps twice the range that w would."""
 
     transitions: Float[Array, "A S S"]
+    stationary: Float[Array, "A S"]
     root_weights: Float[Array, "A S"]
 
 
@@ -33,6 +34,7 @@ class Point(NamedTuple):
     policy: Float[Array, "A S"]
     kappa: Float[Array, "A S"]
     at_root: Float[Array, " S"]
+    visits_to_modes: Float[Array, "S A"]
     variance: Float[Array, ""]
     status: Int[Array, ""]
 
@@ -62,7 +64,8 @@ def minimise(problem: Problem, tolerance: Array) -> Progress:
         pull, push = (problem.root_weights / kappa) ** 2, barriers / kappa
         curvature = 2 * pull + push
         scale = jnp.sqrt(kappa) / jnp.sqrt(curvature)
-        left, change = project(outflows, point.at_root, scale, now.prices - pull - push)
+        basins = _basins(point)
+        left, change = project(outflows, point.at_root, basins, scale, now.prices - pull - push)
         multipliers = Multipliers(*map(jnp.add, now.multipliers, change))
         cost = prices(problem.transitions, multipliers)
         point, stalled = _search_line(problem, point, -left / curvature, barriers)
@@ -99,13 +102,21 @@ def _evaluate(problem: Problem, odds: Float[Array, "A S"], shares: Array) -> Poi
     chain = excursions(mixed_chain(problem.transitions, policy), shares.sum(axis=0).argmax())
     kappa = jnp.maximum(policy * chain.stationary[None], _floor(policy))
     variance = (problem.root_weights * (problem.root_weights / kappa)).sum()
-    return Point(policy, kappa, chain.at_root, variance, chain.status)
+    visits = chain.visits[:, problem.stationary.argmax(axis=1)]
+    return Point(policy, kappa, chain.at_root, visits, variance, chain.status)
+
+
+def _basins(point: Point) -> Float[Array, "S A"]:
+    """For each arm, the states that more likely reach its busiest state than the root."""
+    visits = point.visits_to_modes
+    inside = visits > visits.max(axis=0, keepdims=True) / 2
+    return (inside & (jnp.cumsum(inside, axis=1) == 1)).astype(visits.dtype)
 
 
 def _duality_gap(problem: Problem, point: Point, total: Array, cost: Array) -> Array:
     shortfall = jnp.maximum(-cost.min(), 0)
     bound = (problem.root_weights * jnp.sqrt(cost + shortfall)).sum() ** 2 / (total + shortfall)
-    return jnp.maximum(1 - bound / point.variance, 0)
+    return jnp.maximum(1 - bound / point.variance, 4 * float(jnp.finfo(cost.dtype).eps))
 
 
 def _first_point(problem: Problem) -> Point:
@@ -134,7 +145,8 @@ def _search_line(
     def goes_on(carry: tuple[Point, Array, Array]) -> Array:
         return carry[2] & (carry[1] >= 2.0**-_MOST_HALVINGS)
 
-    trial, _, rose = lax.while_loop(goes_on, attempt, (point, jnp.ones_like(ceiling), True))
+    start = point, jnp.ones_like(ceiling), jnp.bool_(True)
+    trial, _, rose = lax.while_loop(goes_on, attempt, start)
     return trial, rose
 
 
@@ -150,7 +162,7 @@ def _shortcut_transients(problem: Problem, point: Point) -> Problem:
         wider = reached | (reached[:, None] & possible).any(axis=0)
         return wider, (wider != reached).any()
 
-    known = (problem.root_weights > 0).any(axis=0)
+    known = (problem.stationary > 0).any(axis=0)
     recurrent, _ = lax.while_loop(lambda carry: carry[1], spread, (known, ~known.all()))
     shortcut = jnp.where(recurrent[None, :, None], problem.transitions, point.at_root[None, None])
     return problem._replace(transitions=shortcut)

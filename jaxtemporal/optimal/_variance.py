@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from .._arrays import as_numbers, ratio
+from .._arrays import add_up, as_numbers, ratio
 from .._status import (
     Status,
     first_failure,
@@ -62,9 +62,14 @@ def as_policy(probabilities: Any, model: Model | None = None) -> Float[Array, "A
     return jnp.array(policy, float if model is None else model.transitions.dtype)
 
 
+def normalised_policy(policy: Float[Array, "A S"]) -> Float[Array, "A S"]:
+    """The table with its rounding removed. An invalid column turns to NaN."""
+    return normalised(policy.T).T
+
+
 def mixed_chain(transitions: Array, policy: Float[Array, "A S"]) -> Float[Array, "S S"]:
     """The chain that draws its arm from the policy at every step."""
-    return sum(jnp.unstack(policy[..., None] * transitions))
+    return add_up(policy[..., None] * transitions)
 
 
 def control_factors(model: Model) -> Float[Array, "A 1"]:
@@ -86,13 +91,13 @@ def check_reach(model: Model, policy: Array, needed: np.ndarray) -> None:
         )
 
 
-def _possible_moves(model: Model, policy: Array) -> np.ndarray:
+def _possible_moves(model: Model, policy: Array) -> Any:
     return ((np.asarray(policy)[..., None] > 0) & (np.asarray(model.transitions) > 0)).any(axis=0)
 
 
 @jax.jit
 def _occupancy(model: Model, policy: Array) -> tuple[Array, Array]:
-    policy = normalised(policy.T).T
+    policy = normalised_policy(policy)
     chain = excursions(mixed_chain(arm_transitions(model), policy))
     valid = jnp.isfinite(policy).all() & jnp.isfinite(arm_transitions(model)).all()
     status = first_failure(require(valid, Status.INVALID_INPUT), chain.status)

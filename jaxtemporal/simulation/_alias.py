@@ -1,8 +1,8 @@
 """Walker's alias method, packed so that a draw takes one random word and one look-up.
 
 A distribution over K = 2^b outcomes becomes K columns of equal chance. A word's low b bits pick the
-column, and its other bits are compared with the column's threshold, to keep the column's own outcome
-or take its alias. The threshold fills the entry's high bits and the alias its low ones.
+column, and its other bits are compared with the column's threshold, to keep the column's own
+outcome or take its alias. The threshold fills the entry's high bits and the alias its low ones.
 
 Tables are built in whole units of 2⁻³², so an outcome of probability zero is never drawn.
 """

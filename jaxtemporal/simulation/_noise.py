@@ -21,7 +21,7 @@ class NoisyEdges(NamedTuple):
     """The possible edges whose reward is noisy, listed first, and how many they are."""
 
     indices: Int[Array, "chunks edges"]
-    count: Int[Array, ""]
+    total: Int[Array, ""]
 
 
 def noisy_edges(model: Model) -> NoisyEdges:
@@ -47,6 +47,6 @@ def draw_tally(
         return sums[0].at[edges].add(shift, mode="drop"), sums[1].at[edges].set(spread, mode="drop")
 
     mean = jnp.where(counts > 0, by_edge(model.rewards), 0).ravel()
-    chunks = -(-noisy.count // noisy.indices.shape[1])
+    chunks = -(-noisy.total // noisy.indices.shape[1])
     mean, spread = lax.fori_loop(0, chunks, add_noise, (mean, jnp.zeros_like(mean)))
     return Tally(counts, mean.reshape(counts.shape), spread.reshape(counts.shape))

@@ -14,8 +14,8 @@ from ..designs._contract import Design
 from ..estimators._contract import Estimator, RunShape
 from ..markov._block import Block
 from ..markov._model import Model
-from ._driver import Setup, run_tile
-from ._setup import prepare
+from ._driver import run_tile
+from ._setup import Setup, prepare
 
 
 class Path(NamedTuple):
@@ -64,5 +64,5 @@ class _Recorder(Estimator):
 
 @jax.jit
 def _record(setup: Setup, design: Design, recorder: _Recorder) -> Path:
-    states, arms, rewards = run_tile(setup, design, recorder, jnp.int32(0), lanes=1).accumulator
+    states, arms, rewards = run_tile(setup, design, recorder, jnp.int32(0), lanes=1).accumulators
     return Path(states[0], arms[0], nan_on_failure(setup.status, rewards[0]))

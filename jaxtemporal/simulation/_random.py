@@ -4,6 +4,7 @@ This is Philox-2x32-10 (Salmon, Moraes, Dror and Shaw, 2011), as in `jax.random`
 functions cannot start from a given position, and its default generator takes twice as long.
 """
 
+import enum
 import functools
 import math
 from typing import NamedTuple
@@ -17,6 +18,15 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, UInt32
 _MULTIPLIER, _KEY_STEP = np.uint32(0xD256D193), np.uint32(0x9E3779B9)
 # Highest power first. Within a quarter turn the next term is below float32's rounding.
 _SINE_SERIES = [(-1) ** k / math.factorial(2 * k + 1) for k in reversed(range(7))]
+
+
+class Purpose(enum.IntEnum):
+    """The branches of a replication's stream."""
+
+    START = 0
+    MOVES = 1
+    STEP_NOISE = 2
+    EDGE_NOISE = 3
 
 
 def philox(key: Array, left: Array, right: Array) -> tuple[Array, Array]:

@@ -1,25 +1,42 @@
 """Check a request to simulate, and build what its replications share."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
 from .._arrays import as_count, as_numbers
 from .._status import Status, first_failure, is_eager, raise_on_failure, require
-from ..designs._contract import Design
+from ..designs._contract import Design, adapts
 from ..designs._markov import Markov
 from ..markov._excursions import excursions
 from ..markov._model import Model, arm_transitions
 from ..markov._validation import check_distributions, normalised
-from ..optimal._variance import as_policy
+from ..optimal._variance import as_policy, normalised_policy
 from ._alias import alias_table
-from ._driver import Setup, adapts
-from ._noise import noisy_edges
+from ._noise import NoisyEdges, noisy_edges
 from ._random import Stream
 from ._sampler import Coding, fused_table, held_tables
+
+
+class Setup(NamedTuple):
+    """What all replications share. `drawn`, `held` and `start` are alias tables."""
+
+    model: Model
+    policy: Float[Array, "A S"]
+    drawn: UInt32[Array, " codes"]
+    held: UInt32[Array, "A codes"] | None
+    start: UInt32[Array, " slots"]
+    noisy: NoisyEdges
+    stream: Stream
+    steps: Int[Array, ""]
+    status: Int[Array, ""]
+
+    @property
+    def coding(self) -> Coding:
+        return Coding(*self.policy.shape)
 
 
 def prepare(
@@ -82,7 +99,7 @@ def _build(
     solved: Array,
     start: Array | None,
 ) -> Setup:
-    transitions, policy = arm_transitions(model), normalised(policy.T).T
+    transitions, policy = arm_transitions(model), normalised_policy(policy)
     law = stationary[0] if start is None else normalised(start[None])[0]
     numbers = transitions, policy, law, model.rewards, jnp.sqrt(model.reward_variance)
     valid = jnp.stack([jnp.isfinite(array).all() for array in numbers]).all() & (steps > 0)

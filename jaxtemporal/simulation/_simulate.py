@@ -13,16 +13,17 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from .._arrays import as_count
 from .._display import Printable
 from .._machine import check_memory, fill_on_cores, free_memory, jit_for_workers, on_cpu, workers
-from .._status import first_failure, is_eager, nan_on_failure
+from .._status import is_eager
 from ..designs._contract import Design
 from ..designs._markov import Markov
 from ..estimators._contract import Estimator, TallyEstimator
 from ..estimators._mle import MLE
 from ..markov._model import Model
 from ..optimal._variance import check_reach
-from ._driver import BLOCK, Finished, Setup, conclude, run_tile
+from ._driver import Finished, conclude, run_tile
 from ._sampler import Coding
-from ._setup import prepare
+from ._setup import Setup, prepare
+from ._walk import BLOCK
 
 # On a CPU, more lanes than this, or more counters, fall out of the cache.
 _MOST_LANES = 256
@@ -100,9 +101,9 @@ def simulate(
 
 def _report(setup: Setup, estimator: Estimator, tile: Finished) -> Runs:
     found, visits = conclude(setup, estimator, tile)
-    values = found.estimate, found.standard_error, found.lower, found.upper
-    status = first_failure(setup.status, found.status)
-    return Runs(*nan_on_failure(setup.status, values), visits, status)
+    return Runs(
+        found.estimate, found.standard_error, found.lower, found.upper, visits, found.status
+    )
 
 
 # Two programs, so that designs share the compilation of their estimator.

@@ -71,9 +71,9 @@ def test_long_tails_in_any_order(states):
     chain = birth_death(np.full(states, 0.1), np.full(states, 0.5))[order][:, order]
     solution = jt.solve_poisson(chain, order)
     assert_allclose(solution.stationary, 0.8 * 0.2**order, rtol=1e-12)
-    # Away from the far wall, the potential of a queue's length rises by (x + 1.25) / 0.4 a state.
+    # Away from the far wall, the potential of a queue's length rises by (x + 1) / 0.4 a state.
     rises = np.diff(np.asarray(solution.potential)[order.argsort()])[:-25]
-    assert_allclose(rises, (np.arange(len(rises)) + 1.25) / 0.4, rtol=1e-10)
+    assert_allclose(rises, (np.arange(len(rises)) + 1) / 0.4, rtol=1e-10)
 
 
 def test_a_law_wider_than_the_floats():
@@ -124,7 +124,7 @@ def test_batches_in_every_layout(chains, states, by_move):
     found = solution.stationary, solution.potential, solution.step_variance
     expected = zip(*map(textbook, transitions, rewards), strict=True)
     for ours, theirs in zip((*found, jt.fundamental_matrix(transitions)), expected, strict=True):
-        assert_allclose(ours, theirs, rtol=1e-6, atol=1e-6)
+        assert_allclose(ours, theirs, atol=1e-9 * np.abs(theirs).max())
 
 
 def test_large_batches_agree_across_threads_jit_and_vmap():
@@ -179,7 +179,7 @@ def test_float32_is_right_or_refused():
 
 
 def test_a_bad_chain_fails_alone_under_a_transform():
-    transitions = np.array([OZ, np.eye(3), 1.8 * OZ, OZ, OZ - np.eye(3) + np.eye(3)[::-1]])
+    transitions = np.array([OZ, np.eye(3), 1.8 * OZ, OZ, OZ[::-1]])
     rewards = np.ones((5, 3))
     rewards[3, 1] = np.nan
     solution = jax.jit(jt.solve_poisson)(transitions, rewards)

@@ -82,7 +82,7 @@ def test_well_visited_cells_get_their_frequencies():
 
 def test_a_last_excursion_does_not_trap_the_fit():
     states = [0, 1] * 200 + [2, 2, 2]
-    arms = np.arange(402) // 2 % 2
+    arms = [*(np.arange(399) // 2 % 2), 1, 1, 1]
     tally = jt.Tally.from_path(states, arms, np.array(states[:-1]) == 2, num_states=4)
 
     def time_in_trap(model):

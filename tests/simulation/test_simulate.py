@@ -181,3 +181,15 @@ def test_the_fast_path_agrees_with_the_blocks(design):
 def test_an_adaptive_design_sees_its_own_run():
     treated = simulate(dense_model(), Balancing(), steps=990).visits[:, 1].sum(axis=1)
     assert abs(treated - 495).max() <= 50
+
+
+def test_a_run_whose_design_breaks_fails_alone():
+    class Fragile(Balancing):
+        def update(self, probabilities, tally):
+            return probabilities * jnp.where(tally.visits[0].sum() > 6, jnp.nan, 1)
+
+    runs = simulate(dense_model(), Fragile(), SampleAverage(), steps=50)
+    broken = np.asarray(runs.visits[:, 0].sum(axis=1) > 6)
+    assert 0 < broken.mean() < 1
+    assert_array_equal(runs.status == jt.Status.INVALID_INPUT, broken)
+    assert np.isnan(runs.estimate[broken]).all()
