@@ -10,6 +10,8 @@ from .simulation._compare import Comparison
 
 __all__ = ["comparison", "estimates", "policy"]
 
+_WIDEST_ERROR = 10
+
 
 def policy(axes: Axes, optimal: OptimalDesign) -> None:
     """The chance of each treatment by state, over the share of time spent in each state."""
@@ -28,22 +30,30 @@ def policy(axes: Axes, optimal: OptimalDesign) -> None:
 def estimates(axes: Axes, result: Comparison, arm: int = 1) -> None:
     """The middle 50% and 95% of each candidate's errors in one arm's effect."""
     truth = np.ravel(result.effect)[arm - 1]
+    rmse = [row["rmse"] for row in result.table() if row["arm"] == arm]
+    # A very bad candidate would squeeze the good ones into a line, so it is only pointed at.
+    reach = _WIDEST_ERROR * min((error for error in rmse if error > 0), default=np.inf)
     for row, runs in enumerate(result.runs.values()):
         errors = np.reshape(runs.estimate, (len(runs.status), -1))[:, arm - 1] - truth
-        if (errors := errors[np.isfinite(errors)]).size:
-            low, left, middle, right, high = np.percentile(errors, [2.5, 25, 50, 75, 97.5])
+        if not (errors := errors[np.isfinite(errors)]).size:
+            continue
+        low, left, middle, right, high = np.percentile(errors, [2.5, 25, 50, 75, 97.5])
+        if abs(middle) < reach:
             axes.hlines([row, row], [low, left], [high, right], "C0", linewidths=[1.5, 6])
             axes.plot(middle, row, "|", color="C0", markersize=12)
+        else:
+            x, side, text = (
+                (0.01, "left", "← {:.3g}") if middle < 0 else (0.99, "right", "{:.3g} →")
+            )
+            place = axes.get_yaxis_transform()
+            axes.text(
+                x, row, text.format(middle), transform=place, ha=side, va="center", color="C0"
+            )
     axes.axvline(0, color="C3", linewidth=1, label=f"true effect, {truth:.4g}")
-    rmse = [row["rmse"] for row in result.table() if row["arm"] == arm]
     labels = [f"{name}\nRMSE {error:#.3g}" for name, error in zip(result.runs, rmse, strict=True)]
     axes.set_yticks(range(len(labels)), labels, parse_math=False)
     axes.set(title=f"Errors after {result.steps:,} steps", ylim=(len(labels) - 0.5, -0.5))
     axes.set_xlabel(f"error for arm {arm}: middle 50% and 95% of runs")
-    # Linear where the good designs lie and logarithmic beyond, so that a bad one hides none.
-    if (least := min((error for error in rmse if error > 0), default=0)) > 0:
-        axes.set_xscale("symlog", linthresh=10 ** np.ceil(np.log10(2 * least)), linscale=2)
-        axes.xaxis.set_major_formatter("{x:g}")
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.16), frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
 
