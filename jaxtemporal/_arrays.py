@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ._status import is_eager
+from ._status import SolveError, Status, is_eager
 
 # A GPU would otherwise round the factors to TF32.
 matmul = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
@@ -37,13 +37,13 @@ def as_numbers(value: Any, name: str) -> Any:
         except ValueError:
             raise ValueError(f"The rows of {name} differ in length.") from None
     if array.dtype.kind in "OSUcmM":
-        raise ValueError(f"{name} must be an array of real numbers, not of {array.dtype}.")
+        raise ValueError(f"{name} must hold only real numbers, with no text or missing entries.")
     return array
 
 
 def float_dtype(*values: Any) -> np.dtype:
     """The widest float among the values, at least float32; JAX's default if none has a say."""
-    widths = [
+    widths = [8 for value in values if isinstance(value, list | tuple)] + [
         max(value.dtype.itemsize, 4)
         for value in values
         if hasattr(value, "dtype")
@@ -51,6 +51,20 @@ def float_dtype(*values: Any) -> np.dtype:
         and not getattr(value, "weak_type", False)
     ]
     return jax.dtypes.canonicalize_dtype(np.dtype(f"float{8 * max(widths, default=8)}"))
+
+
+def as_rewards(value: Any, dtype: np.dtype) -> Any:
+    """Rewards in the working precision, unless rounding to it would blur their differences."""
+    exact = as_numbers(value, "rewards")
+    if exact.dtype == dtype:
+        return exact
+    with np.errstate(over="ignore", invalid="ignore"):
+        rounded = exact.astype(dtype)
+        if isinstance(exact, np.ndarray) and exact.size:
+            spread = float(exact.max()) - float(exact.min())
+            if 0 < spread < 5000 * abs(rounded - exact).max():
+                raise SolveError(Status.IMPRECISE, f"Rewards near {exact.max():.3g}, in {dtype}")
+    return rounded
 
 
 def as_count(value: Any, name: str, least: int = 1, most: int = 2_000_000_000) -> Any:

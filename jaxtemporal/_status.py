@@ -45,7 +45,7 @@ _ADVICE = {
     Status.SEVERAL_CLASSES: "The chain has several recurrent classes, or parts too weakly linked "
     f"for this precision. Link them, or enable x64: {_USE_FLOAT64}.",
     Status.IMPRECISE: "Rounding or overflow would spoil the result. In float32, enable x64: "
-    f"{_USE_FLOAT64}. In float64, rescale the rewards or model barely linked parts separately.",
+    f"{_USE_FLOAT64}. Or centre and rescale the rewards, or model barely linked parts separately.",
     Status.NOT_CONVERGED: "The duality gap did not reach the tolerance. In float32, enable x64: "
     f"{_USE_FLOAT64}. In float64, pass a larger tolerance.",
     Status.NOT_IDENTIFIED: "An arm was hardly run in the states where it would spend its time. "

@@ -19,7 +19,12 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
-    options = _parser().parse_args(arguments)
+    parser = _parser()
+    # Parameters that follow an option are left over, since subcommands cannot intermix the two.
+    options, rest = parser.parse_known_args(arguments)
+    if unknown := [word for word in rest if word.startswith("-")]:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    options.parameters += rest
     try:
         with jax.enable_x64(True):
             _compare(options)
@@ -80,11 +85,13 @@ def _compare(options: argparse.Namespace) -> None:
 
 
 def _check_output(file: Path | None, suffixes: tuple[str, ...]) -> None:
-    """Refuse a bad path before the work is done. No suffix is a model file's, so none is lost."""
+    """Refuse a bad path before the work is done. The suffixes also protect model files."""
     if file is None:
         return
     if file.suffix.lower() not in suffixes:
         raise ValueError(f"The name {str(file)!r} must end in {' or '.join(suffixes)}.")
+    if file.is_dir():
+        raise ValueError(f"{str(file)!r} is a folder.")
     if not file.parent.is_dir():
         raise ValueError(f"There is no folder {str(file.parent)!r} to write {file.name!r} in.")
 
@@ -105,7 +112,7 @@ def _read_model(name: str, parameters: list[str]) -> Model:
             raise ValueError(f"{name} takes {', '.join(f'{k}=' for k in known)} not {parameter!r}.")
         try:
             values[key] = ast.literal_eval(text)
-        except (ValueError, SyntaxError):
+        except (ValueError, TypeError, SyntaxError):
             raise ValueError(f"{key} must be a number, or several with commas: {text!r}.") from None
     return build(**values)
 

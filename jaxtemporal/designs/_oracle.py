@@ -10,7 +10,7 @@ from .._arrays import as_nonnegative, matmul
 from .._status import is_eager
 from ..markov._excursions import excursions
 from ..markov._lanes import row_sums
-from ..markov._model import Model, arm_transitions
+from ..markov._model import Model, arm_transitions, check_model
 from ..optimal._design import OptimalDesign, optimal_design
 from ..optimal._variance import mixed_chain
 from ._contract import DRAW, Design
@@ -45,8 +45,8 @@ class Oracle(Design):
     exploration: Any
 
     def __init__(self, model: Model | None = None, *, exploration: ArrayLike = 2.0) -> None:
-        if not isinstance(model, Model | None):
-            raise TypeError(f"Oracle plans on a jaxtemporal.Model, not on {model!r}.")
+        if model is not None:
+            check_model(model)
         self.model = model
         self.exploration = as_nonnegative(exploration, "exploration")
 
@@ -56,7 +56,7 @@ class Oracle(Design):
             raise ValueError(
                 f"The oracle plans on {known.num_arms} arms and {known.num_states} states, but the "
                 f"simulated model has {model.num_arms} and {model.num_states}. For a fit, pass "
-                "num_states to Tally.from_path."
+                "num_states and num_arms to Tally.from_path."
             )
         steered = _make_safe(known, optimal_design(known), self.exploration, steps)
         if is_eager(steered) and not any(steered.holds.tolist()):
@@ -92,6 +92,7 @@ class _Steered(Design):
 @jax.jit
 def _make_safe(model: Model, best: OptimalDesign, exploration: Array, steps: Array) -> _Steered:
     horizon, strength = (jnp.asarray(value, best.kappa.dtype) for value in (steps, exploration))
+    strength = jnp.where(strength >= 0, strength, jnp.nan)
     shares = best.kappa.sum(axis=0)
     uniform = jnp.minimum(strength / jnp.sqrt(horizon * shares), 1)[None]
     policy = (1 - uniform) * best.probabilities + uniform / model.num_arms

@@ -40,7 +40,8 @@ class Switchback(Design):
         self.coin = Bernoulli(probability)
 
     def init(self, model: Model, steps: ArrayLike) -> Float[Array, "A S"]:
-        return self.coin.init(model, steps)
+        # A traced window cannot raise; NaN gives its runs a status instead.
+        return jnp.where(self.window >= 1, self.coin.init(model, steps), jnp.nan)
 
     def decide(self, step: Array, state: Array) -> Array:
         index, age = jnp.divmod(step, jnp.asarray(self.window, step.dtype))

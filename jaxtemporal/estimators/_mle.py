@@ -8,8 +8,8 @@ from jaxtyping import Array, ArrayLike, Float
 
 from .._arrays import as_nonnegative
 from .._status import Status, first_failure, raise_on_failure, require
-from ..markov._fit import DEFAULT_PRIOR, fit
-from ..markov._model import against_control, solve_arms
+from ..markov._fit import DEFAULT_PRIOR, check_every_arm_ran, fit
+from ..markov._model import against_control, check_model, solve_arms
 from ..markov._tally import Tally
 from ._contract import Estimate, TallyEstimator
 
@@ -38,6 +38,7 @@ class MLE(TallyEstimator):
         self.prior = as_nonnegative(prior, "prior")
 
     def finish(self, accumulator: Tally) -> Estimate:
+        check_every_arm_ran(accumulator)
         estimate = _estimate(accumulator, self.prior)
         raise_on_failure(estimate.status, "The MLE")
         return estimate
@@ -46,7 +47,9 @@ class MLE(TallyEstimator):
 @jax.jit
 def _estimate(tally: Tally, prior: Array) -> Estimate:
     visits = tally.visits.astype(tally.mean.dtype)
-    arms, effect = solve_arms(fit(tally, prior=prior), guesses=visits.argmax(axis=1))
+    model = fit(tally, prior=prior)
+    check_model(model)
+    arms, effect = solve_arms(model, guesses=visits.argmax(axis=1))
     evidence = jnp.maximum(visits, 1)
     variances = (arms.stationary**2 * arms.step_variance / evidence).sum(axis=1)
     error = jnp.sqrt(against_control(variances) + variances[0])

@@ -43,7 +43,12 @@ def _read_npz(file: Path) -> list[tuple[str, Any]]:
         unpacked = sum(member.file_size for member in packed.infolist())
     check_memory(unpacked, str(file), "Use fewer states.")
     with np.load(file, allow_pickle=False) as archive:
-        return list(archive.items())
+        return [(name, _widened(array)) for name, array in archive.items()]
+
+
+def _widened(array: np.ndarray) -> np.ndarray:
+    """A file's precision should not lower the solvers'."""
+    return array.astype(float, copy=False) if array.dtype.kind == "f" else array
 
 
 def _arguments(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

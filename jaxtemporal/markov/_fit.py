@@ -2,9 +2,11 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from .._arrays import add_up, as_nonnegative, ratio
+from .._status import is_eager
 from ._lanes import row_sums
 from ._model import Model
 from ._tally import Tally
@@ -34,7 +36,16 @@ def fit(tally: Tally, *, prior: ArrayLike = DEFAULT_PRIOR) -> Model:
     >>> fit(tally, prior=0).transitions[0].tolist()
     [[0.5, 0.5], [1.0, 0.0]]
     """
+    check_every_arm_ran(tally)
     return Model(*_fit(tally, as_nonnegative(prior, "prior")))
+
+
+def check_every_arm_ran(tally: Tally) -> None:
+    """Name an arm with no steps, which a fit could only invent."""
+    if not isinstance(tally, Tally):
+        raise TypeError(f"Expected a jaxtemporal.Tally, not {type(tally).__name__}.")
+    if is_eager(tally) and not (ran := np.asarray(tally.counts).any(axis=(1, 2))).all():
+        raise ValueError(f"The tally has no steps on arm {ran.argmin()}. Arms count from 0.")
 
 
 @jax.jit

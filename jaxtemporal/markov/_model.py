@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from .._arrays import as_numbers, float_dtype
+from .._arrays import as_numbers, as_rewards, float_dtype
 from .._display import Printable
 from .._status import Status, first_failure, is_eager, nan_on_failure, raise_on_failure
 from ._poisson import PoissonSolution, solve_chain
@@ -14,7 +14,7 @@ from ._validation import check_chains, check_dense_size, normalised
 
 
 class Model(Printable):
-    """One Markov chain for each of A ≥ 2 arms, on the same S states. Arm 0 is the control.
+    """One Markov chain for each of A arms, on the same S states. Arm 0 is the control.
 
     Args:
         transitions: shape (A, S, S). Rows sum to 1, and each arm has one recurrent class.
@@ -33,7 +33,7 @@ class Model(Printable):
     def __init__(self, transitions: Any, rewards: Any, reward_variance: ArrayLike = 0.0) -> None:
         dtype = float_dtype(transitions, rewards)
         transitions = as_numbers(transitions, "transitions")
-        rewards = as_numbers(rewards, "rewards")
+        rewards = as_rewards(rewards, dtype)
         noise = as_numbers(reward_variance, "reward_variance")
         _check_shapes(transitions.shape, rewards.shape, noise.shape)
         check_dense_size(*transitions.shape[:2])
@@ -56,10 +56,8 @@ class Model(Printable):
 
 
 def _check_shapes(transitions: tuple, rewards: tuple, noise: tuple) -> None:
-    if len(transitions) != 3 or not transitions[1] == transitions[2] > 0:
+    if len(transitions) != 3 or 0 in transitions or transitions[1] != transitions[2]:
         raise ValueError(f"transitions must have shape (arms, states, states), not {transitions}.")
-    if transitions[0] < 2:
-        raise ValueError(f"A model needs at least two arms; transitions has shape {transitions}.")
     allowed = transitions[:2], transitions
     if rewards not in allowed:
         raise ValueError(f"rewards must have shape {allowed[0]} or {allowed[1]}, not {rewards}.")
@@ -68,6 +66,16 @@ def _check_shapes(transitions: tuple, rewards: tuple, noise: tuple) -> None:
             f"reward_variance must be a scalar or have shape {allowed[0]} or {allowed[1]}, "
             f"not {noise}."
         )
+
+
+def check_model(model: Any) -> None:
+    """Refuse anything but one model with arms to compare."""
+    if not isinstance(model, Model):
+        raise TypeError(f"Expected a jaxtemporal.Model, not {type(model).__name__}.")
+    if model.transitions.ndim != 3:
+        raise ValueError("This is a stack of models. Map the call over it with jax.vmap.")
+    if model.num_arms < 2:
+        raise ValueError("An experiment needs at least two arms, and this model has one.")
 
 
 def arm_transitions(model: Model) -> Float[Array, "A S S"]:
@@ -97,6 +105,7 @@ def solve_arms(model: Model, guesses: Array | None = None) -> tuple[PoissonSolut
 
 def treatment_effect(model: Model) -> Array:
     """The long-run reward of each arm less that of arm 0: a scalar when there are two arms."""
+    check_model(model)
     effect, statuses = _treatment_effect(model)
     raise_on_failure(statuses, "Arm")
     return effect

@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from .._arrays import as_numbers, float_dtype
+from .._arrays import as_numbers, as_rewards, float_dtype
 from .._display import Printable
 from .._status import Status, first_failure, has_failed, nan_on_failure, raise_on_failure, require
 from ._batches import over_chains
@@ -56,7 +56,7 @@ def solve_poisson(
     matrices = _as_matrices(transitions, dtype)
     arrays = (
         matrices,
-        _per_chain(rewards, "rewards", matrices),
+        _per_chain(as_rewards(rewards, dtype), "rewards", matrices),
         _per_chain(reward_variance, "reward_variance", matrices),
     )
     solution = _solve_batch(*arrays)
@@ -123,12 +123,17 @@ def solve_chain(
     variance_sound = (dot(stationary, exposed * rounding**2) <= _ACCURACY**2 * variance) | (
         variance <= (_ACCURACY * size) ** 2
     )
+    limits = jnp.finfo(gain.dtype)
+    underflows = (size > 0) & (variance + size**2 < limits.tiny / limits.eps)
     usable_noise = jnp.where(reward_variance >= 0, reward_variance, jnp.nan)
     valid = jnp.isfinite(transitions[:, 0] + mean + by_state(usable_noise)).all(axis=0)
     status = first_failure(
         require(valid, Status.INVALID_INPUT),
         reached,
-        require(potential_sound & variance_sound & jnp.isfinite(variance), Status.IMPRECISE),
+        require(
+            potential_sound & variance_sound & jnp.isfinite(variance) & ~underflows,
+            Status.IMPRECISE,
+        ),
     )
     return PoissonSolution(stationary, gain, potential, step_variance, variance, status), offset
 
@@ -165,7 +170,7 @@ def _fundamental_batch(transitions: Array) -> tuple[Array, Array]:
 
 def _as_matrices(transitions: ArrayLike, dtype: np.dtype) -> Any:
     matrices = as_numbers(transitions, "transitions")
-    if matrices.ndim < 2 or not matrices.shape[-1] == matrices.shape[-2] > 0:
+    if matrices.ndim < 2 or matrices.size == 0 or matrices.shape[-1] != matrices.shape[-2]:
         raise ValueError(f"transitions must have shape (..., S, S), not {matrices.shape}.")
     return matrices if matrices.dtype == dtype else matrices.astype(dtype)
 

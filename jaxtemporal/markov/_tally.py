@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._arrays import as_count, as_numbers, float_dtype, ratio
+from .._arrays import as_count, as_numbers, as_rewards, float_dtype, ratio
 from .._display import Printable
 from .._status import is_eager
 from ._block import Block
@@ -62,7 +62,7 @@ class Tally(Printable):
         """
         dtype = float_dtype(rewards)
         states, arms = as_numbers(states, "states"), as_numbers(arms, "arms")
-        rewards = as_numbers(rewards, "rewards")
+        rewards = as_rewards(rewards, dtype)
         if not (
             arms.ndim == 1 and arms.shape == rewards.shape and states.shape == (arms.size + 1,)
         ):
@@ -71,13 +71,13 @@ class Tally(Printable):
                 f"{states.shape}, {arms.shape} and {rewards.shape}."
             )
         as_count(arms.size, "The number of steps")
-        num_states = _count_labels(states, "state", num_states, least=1)
-        num_arms = _count_labels(arms, "arm", num_arms, least=2)
+        num_states = _count_labels(states, "state", num_states)
+        num_arms = _count_labels(arms, "arm", num_arms)
         check_dense_size(num_arms, num_states)
         if is_eager(rewards) and not (finite := np.isfinite(rewards)).all():
             raise ValueError(f"The reward at step {finite.argmin()} is NaN or infinite.")
         states, arms = states.astype(np.int32), arms.astype(np.int32)
-        return _tally_path(states, arms, rewards.astype(dtype), num_arms, num_states)
+        return _tally_path(states, arms, rewards, num_arms, num_states)
 
     def add(self, block: Block) -> "Tally":
         """This tally with a block of steps added."""
@@ -110,9 +110,9 @@ class Tally(Printable):
         return Tally(counts, self.mean + share * shift, spread)
 
 
-def _count_labels(labels: Any, kind: str, count: int | None, least: int) -> int:
+def _count_labels(labels: Any, kind: str, count: int | None) -> int:
     if count is not None:
-        count = as_count(count, f"num_{kind}s", least)
+        count = as_count(count, f"num_{kind}s")
     if not is_eager(labels):
         if count is None:
             raise ValueError(f"Pass num_{kind}s to Tally.from_path under jit or vmap.")
@@ -127,7 +127,7 @@ def _count_labels(labels: Any, kind: str, count: int | None, least: int) -> int:
         raise ValueError(
             f"The {kind} at step {step} is {labels[step]}, not a whole number from 0{bound}."
         )
-    return count or max(int(labels.max()) + 1, least)
+    return count or int(labels.max()) + 1
 
 
 @jax.jit(static_argnums=(3, 4))

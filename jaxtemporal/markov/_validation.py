@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from .._machine import check_memory
 from ._lanes import row_sums
 
-# Rows stored in float32, or printed to five decimals, miss 1 by less than this.
+# Rows stored in float32, or printed to six decimals, miss 1 by less than this.
 _SUM_TOLERANCE = 1e-4
 # What 1 − p − q can come to in float32 when it should be zero.
 _LEAST_PROBABILITY = -2.5e-7

@@ -18,7 +18,8 @@ from .._status import (
     require,
 )
 from ..markov._excursions import excursions
-from ..markov._model import Model, arm_transitions, solve_arms
+from ..markov._model import Model, arm_transitions, check_model, solve_arms
+from ..markov._poisson import PoissonSolution
 from ..markov._validation import check_distributions, check_one_class, normalised, recurrent_classes
 
 
@@ -29,6 +30,7 @@ def occupancy(model: Model, probabilities: ArrayLike) -> Float[Array, "A S"]:
         model: the system.
         probabilities: shape (A, S): the chance of each arm in each state. Columns sum to 1.
     """
+    check_model(model)
     policy = as_policy(probabilities, model)
     kappa, status = _occupancy(model, policy)
     _explain_failure(status, model, policy)
@@ -45,6 +47,7 @@ def asymptotic_variance(model: Model, probabilities: ArrayLike) -> Float[Array, 
     >>> print(f"{asymptotic_variance(models.queue(10), np.full((2, 10), 0.5)):.1f}")
     1082.6
     """
+    check_model(model)
     policy = as_policy(probabilities, model)
     variance, status = _asymptotic_variance(model, policy)
     _explain_failure(status, model, policy)
@@ -72,10 +75,14 @@ def mixed_chain(transitions: Array, policy: Float[Array, "A S"]) -> Float[Array,
     return add_up(policy[..., None] * transitions)
 
 
-def control_factors(model: Model) -> Float[Array, "A 1"]:
-    """How many effects each arm's gain enters: all of them for the control, else one."""
-    factors = jnp.ones((model.num_arms, 1), model.transitions.dtype)
-    return factors.at[0].set(model.num_arms - 1)
+def step_variances(arms: PoissonSolution) -> Float[Array, "A S"]:
+    """Each cell's σ², counted once for each effect that it enters: the control enters all."""
+    return arms.step_variance.at[0].multiply(len(arms.gain) - 1)
+
+
+def variance_at(arms: PoissonSolution, kappa: Float[Array, "A S"]) -> Float[Array, ""]:
+    """V(κ). Dividing first keeps π² from underflowing in a long tail."""
+    return (ratio(arms.stationary, kappa) * arms.stationary * step_variances(arms)).sum()
 
 
 def check_reach(model: Model, policy: Array, needed: np.ndarray) -> None:
@@ -108,12 +115,14 @@ def _occupancy(model: Model, policy: Array) -> tuple[Array, Array]:
 def _asymptotic_variance(model: Model, policy: Array) -> tuple[Array, Array]:
     arms, _ = solve_arms(model)
     kappa, reached = _occupancy(model, policy)
-    # Dividing first keeps π² from underflowing in a long tail.
-    share = control_factors(model) * arms.stationary * arms.step_variance
-    variance = (ratio(arms.stationary, kappa) * share).sum()
+    variance = variance_at(arms, kappa)
     # A cell whose occupancy merely underflows is harmless if its own weight is as negligible.
     limits = jnp.finfo(kappa.dtype)
-    missed = (kappa == 0) & (share > 0) & ((policy == 0) | (arms.stationary > limits.tiny**0.75))
+    missed = (
+        (kappa == 0)
+        & (arms.stationary * arms.step_variance > 0)
+        & ((policy == 0) | (arms.stationary > limits.tiny**0.75))
+    )
     status = first_failure(
         *arms.status,
         reached,

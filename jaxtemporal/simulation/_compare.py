@@ -112,14 +112,16 @@ def compare(
         progress: as in `simulate`.
     """
     candidates = usual_candidates() if candidates is None else candidates
-    if not candidates:
-        raise ValueError("There are no candidates to compare.")
+    pairs = candidates.values() if isinstance(candidates, Mapping) else ()
+    if not (pairs and all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs)):
+        raise TypeError("candidates must be a dict of the form {name: (design, estimator)}.")
     steps = as_count(steps, "steps")
+    effect, optimal = treatment_effect(model), optimal_design(model)
     runs = {
         name: simulate(key, model, *pair, steps=steps, replications=replications, progress=progress)
         for name, pair in candidates.items()
     }
-    return Comparison(treatment_effect(model), optimal_design(model), steps, runs)
+    return Comparison(effect, optimal, steps, runs)
 
 
 def _format_scores(rows: list[dict[str, Any]]) -> str:
@@ -132,12 +134,17 @@ def _format_scores(rows: list[dict[str, Any]]) -> str:
         "rmse": ("RMSE", "#.3g"),
         "relative_mse": ("n·MSE/V*", ",.2f"),
         "coverage": ("coverage", ".1%"),
+        "width": ("width", "#.3g"),
         "failed": ("failed", ",d"),
     }
     if all(row["arm"] == 1 for row in rows):
         del formats["arm"]
-    cells = [[format(row[key], style) for key, (_, style) in formats.items()] for row in rows]
+    cells = [[_format_cell(row[key], style) for key, (_, style) in formats.items()] for row in rows]
     return format_table([[heading for heading, _ in formats.values()], *cells])
+
+
+def _format_cell(value: Any, style: str) -> str:
+    return "-" if isinstance(value, float) and math.isnan(value) else format(value, style)
 
 
 def _format_policy(optimal: OptimalDesign) -> str:

@@ -12,7 +12,7 @@ from .._status import Status, first_failure, is_eager, raise_on_failure, require
 from ..designs._contract import Design, adapts
 from ..designs._markov import Markov
 from ..markov._excursions import excursions
-from ..markov._model import Model, arm_transitions
+from ..markov._model import Model, arm_transitions, check_model
 from ..markov._validation import check_distributions, normalised
 from ..optimal._variance import as_policy, normalised_policy
 from ._alias import alias_table
@@ -45,8 +45,7 @@ def prepare(
     """The shared tables, the design as planned for this run, and each arm's stationary law."""
     if not isinstance(key, jax.Array | np.ndarray):
         raise TypeError(f"key must be a JAX random key, such as jax.random.key(0), not {key!r}.")
-    if not isinstance(model, Model):
-        raise TypeError(f"model must be a jaxtemporal.Model, not {model!r}.")
+    check_model(model)
     if not isinstance(design, Design):
         raise TypeError(f"design must be a design, such as designs.Bernoulli(), not {design!r}.")
     steps = as_count(steps, "steps")

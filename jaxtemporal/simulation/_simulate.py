@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
@@ -15,11 +14,10 @@ from .._display import Printable
 from .._machine import check_memory, fill_on_cores, free_memory, jit_for_workers, on_cpu, workers
 from .._status import is_eager
 from ..designs._contract import Design
-from ..designs._markov import Markov
-from ..estimators._contract import Estimator, TallyEstimator
+from ..estimators._contract import Estimator
 from ..estimators._mle import MLE
 from ..markov._model import Model
-from ..optimal._variance import check_reach
+from ._coverage import check_coverage
 from ._driver import Finished, conclude, run_tile
 from ._sampler import Coding
 from ._setup import Setup, prepare
@@ -89,8 +87,7 @@ def simulate(
     lanes = _plan_lanes(model, replications)
     if not is_eager(setup, design, estimator):
         return _run_traced(setup, design, estimator, lanes, replications)
-    if type(design) is Markov:
-        _check_coverage(setup, stationary, estimator)
+    check_coverage(setup, design, estimator, stationary)
 
     def run(first: int) -> Runs:
         tile = _run_in_worker(setup, design, estimator, first, lanes)
@@ -138,15 +135,3 @@ def _plan_lanes(model: Model, replications: int) -> int:
     share = math.ceil(replications / workers())
     lanes = math.ceil(share / math.ceil(share / most))
     return lanes + -lanes % min(1 << (lanes - 1).bit_length(), 32)
-
-
-def _check_coverage(setup: Setup, stationary: Array, estimator: Estimator) -> None:
-    """Refuse a Markov design that can never give its estimator what it needs."""
-    policy = np.asarray(setup.policy)
-    if policy.all():
-        return
-    # A fit needs every state that an arm left to itself might reach in this many steps.
-    needed = np.asarray(stationary) * int(setup.steps) > 0.1
-    if not isinstance(estimator, TallyEstimator):
-        needed &= ~policy.any(axis=1, keepdims=True)
-    check_reach(setup.model, setup.policy, needed)

@@ -34,12 +34,14 @@ def test_few_windows_give_the_t_test_on_their_means():
 
 
 def test_too_few_windows():
-    def run(steps):
+    def run(steps, burn_in=0):
         design = Switchback(100, "alternating")
-        return jt.simulate(KEY, dense_model(), design, SampleAverage(), steps=steps, replications=2)
+        return jt.simulate(
+            KEY, dense_model(), design, SampleAverage(burn_in), steps=steps, replications=2
+        )
 
     assert np.isfinite(run(200).estimate).all() and np.isinf(run(200).standard_error).all()
-    assert (run(100).status == jt.Status.NOT_IDENTIFIED).all()
+    assert (run(110, burn_in=10).status == jt.Status.NOT_IDENTIFIED).all()
 
 
 def test_a_coin_converges_to_the_wrong_limit_with_honest_noise():

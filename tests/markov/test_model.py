@@ -42,7 +42,6 @@ def test_an_offset_costs_float32_no_digits(float32):
         ((TRANSITIONS, REWARDS, np.ones(3)), "reward_variance must be a scalar or"),
         ((TRANSITIONS, REWARDS.T), r"rewards must have shape \(2, 3\)"),
         ((TRANSITIONS[0], REWARDS), r"\(arms, states, states\)"),
-        ((TRANSITIONS[:1], REWARDS[:1]), "at least two arms"),
         (([[[1], [1, 0]]], REWARDS), "differ in length"),
         ((TRANSITIONS, [["a"] * 3] * 2), "real numbers"),
     ],
@@ -50,6 +49,22 @@ def test_an_offset_costs_float32_no_digits(float32):
 def test_bad_input_is_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         jt.Model(*arguments)
+
+
+def test_only_one_model_of_several_arms_has_an_effect():
+    with pytest.raises(ValueError, match="at least two arms"):
+        jt.treatment_effect(jt.Model(TRANSITIONS[:1], REWARDS[:1]))
+    with pytest.raises(ValueError, match="stack of models"):
+        jt.treatment_effect(jax.vmap(jt.Model)(*dense_chains(2, 2, 2)))
+    with pytest.raises(TypeError, match="not ndarray"):
+        jt.treatment_effect(TRANSITIONS)
+
+
+def test_rewards_that_float32_would_blur_are_refused(float32):
+    with pytest.raises(jt.SolveError, match=r"Rewards near 1e\+07.*x64"):
+        jt.Model(TRANSITIONS, REWARDS + 1e7)
+    with pytest.raises(jt.SolveError, match="imprecise"):
+        jt.optimal_design(jt.Model(TRANSITIONS, REWARDS * 1e-20))
 
 
 def test_a_model_too_large_is_refused_unread():
@@ -87,11 +102,12 @@ FIELDS = {"transitions": TRANSITIONS.tolist(), "rewards": REWARDS.tolist(), "rew
 
 
 def test_files_as_people_save_them(tmp_path):
-    np.savez(tmp_path / "model.npz", **FIELDS, version=1)
+    np.savez(tmp_path / "model.npz", **{k: np.float32(v) for k, v in FIELDS.items()}, version=1)
     text = json.dumps({name.title(): value for name, value in FIELDS.items()}, indent=1)
     (tmp_path / "model.JSON").write_text(text, encoding="utf-8-sig", newline="\r\n")
     for file in tmp_path.iterdir():
         model = jt.load_model(file)
+        assert model.transitions.dtype == np.float64
         assert_allclose(model.transitions, TRANSITIONS)
         assert_allclose(model.reward_variance, 2)
 

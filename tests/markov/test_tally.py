@@ -90,3 +90,9 @@ def test_a_last_excursion_does_not_trap_the_fit():
 
     assert_allclose(time_in_trap(jt.fit(tally, prior=0)), 1)
     assert time_in_trap(jt.fit(tally)) < 0.05
+
+
+def test_no_arm_is_invented():
+    assert jt.fit(jt.Tally.from_path([0, 1, 0], [0, 0], [1, 2])).num_arms == 1
+    with pytest.raises(ValueError, match="no steps on arm 0"):
+        jt.fit(jt.Tally.from_path([0, 1, 0], [1, 2], [1, 2]))

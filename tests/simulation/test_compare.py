@@ -33,6 +33,6 @@ def test_verdicts():
     model, fair = dense_model(), (Bernoulli(), MLE())
     assert "too close to call" in compare(model, a=fair, b=fair).verdict()
     assert compare(model, skewed=(Bernoulli(0.9), MLE()), a=fair).verdict().startswith("'a' has")
-    one_window = compare(model, a=fair, long=(Switchback(1000), SampleAverage()))
+    one_window = compare(model, a=fair, long=(Switchback(990), SampleAverage(10)))
     assert one_window.table()[1]["failed"] == 512
     assert repr(one_window).endswith("Only 'a' gives an estimate in at least 99% of its runs.")

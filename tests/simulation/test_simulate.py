@@ -62,6 +62,13 @@ def test_a_bad_model_fails_alone_under_vmap():
     assert np.isnan(runs.estimate).all(axis=1).tolist() == [False, True]
 
 
+def test_a_bad_window_fails_alone_under_vmap():
+    def status(window):
+        return simulate(dense_model(), Switchback(window), SampleAverage(), replications=1).status
+
+    assert jax.vmap(status)(jnp.array([0, 5])).tolist() == [[jt.Status.INVALID_INPUT], [0]]
+
+
 def test_new_numbers_do_not_recompile():
     simulate(dense_model(), Switchback(10, probability=0.5), SampleAverage(2))
     model, key = dense_model(noise=1.0, seed=1), jax.random.key(1)
@@ -90,6 +97,9 @@ def test_progress_counts_every_replication():
         ({"design": Bernoulli(0.0)}, ValueError, "never visits arm 1 in state 0"),
         ({"design": Markov(np.eye(2)[:, [0, 0, 1, 1, 1]])}, ValueError, "arm 0 in state 2"),
         ({"design": Markov(np.full((2, 4), 0.5))}, ValueError, r"shape \(2, 5\)"),
+        ({"design": Switchback(9, probability=1.0)}, ValueError, "never visits arm 0"),
+        ({"design": Switchback(1000)}, ValueError, "never visit all 2 arms"),
+        ({"design": Switchback(9), "estimator": SampleAverage(9)}, ValueError, "drops all"),
         ({"design": Bernoulli}, TypeError, "design must be"),
         ({"estimator": MLE}, TypeError, "estimator must be"),
         ({"key": 0}, TypeError, "jax.random.key"),

@@ -1,0 +1,36 @@
+"""Refuse, before any step is taken, a design that can never give its estimator what it needs."""
+
+import numpy as np
+from jaxtyping import Array, Float
+
+from ..designs import Design, Markov, Switchback
+from ..estimators import Estimator, SampleAverage, TallyEstimator
+from ..optimal._variance import check_reach
+from ._setup import Setup
+
+
+def check_coverage(
+    setup: Setup, design: Design, estimator: Estimator, stationary: Float[Array, "A S"]
+) -> None:
+    """Other designs' gaps show only as each replication's status."""
+    if not isinstance(design, Markov | Switchback):
+        return
+    policy, steps = np.asarray(setup.policy), int(setup.steps)
+    if not policy.all():
+        # A fit needs every state that an arm left to itself might reach in this many steps.
+        needed = np.asarray(stationary) * steps > 0.1
+        if not isinstance(estimator, TallyEstimator):
+            needed &= ~policy.any(axis=1, keepdims=True)
+        check_reach(setup.model, setup.policy, needed)
+    window = design.window if isinstance(design, Switchback) else 1
+    if window > 1 and steps <= window * (len(policy) - 1):
+        raise ValueError(
+            f"In {steps:,} steps, windows of {window:,} never visit all {len(policy)} arms. "
+            "Shorten the window or run for longer."
+        )
+    if (
+        isinstance(estimator, SampleAverage)
+        and estimator.after == "window"
+        and estimator.burn_in >= window
+    ):
+        raise ValueError(f"burn_in={estimator.burn_in} drops all of every window of {window}.")
