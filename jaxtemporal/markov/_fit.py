@@ -58,15 +58,16 @@ def _fit(tally: Tally, prior: Array) -> tuple[Array, Array, Array]:
 def _transitions(counts: Float[Array, "A S S"], prior: Array) -> Float[Array, "A S S"]:
     visits = _totals(counts)[..., None]
     by_state = visits.sum(axis=0)
-    states = jnp.arange(len(by_state))
+    busiest = jax.nn.one_hot(by_state.argmax(), len(by_state), dtype=counts.dtype)
     # Without the lifeline, a path's last excursion into new states would be a closed class.
     lifeline = jnp.exp(-by_state / _LIFELINE_FADE)
-    pooled = add_up(counts) + jnp.where(states[None] == by_state.argmax(), lifeline, 0)
-    pooled /= by_state + lifeline
-    leaving = jnp.where(states[None] == states[:, None], 0, pooled)
-    imaginary = prior * ratio(leaving, row_sums(leaving)[:, None])
-    moves = counts + imaginary[None] * jnp.exp(-visits / _PRIOR_FADE * pooled[None])
-    return jnp.where(visits > 0, ratio(moves, _totals(moves)[..., None]), pooled[None])
+    pooled = (add_up(counts) + lifeline * busiest[None]) / (by_state + lifeline)
+    leaving = pooled * (1 - jnp.eye(len(pooled), dtype=counts.dtype))
+    imaginary = leaving * ratio(prior, row_sums(leaving))[:, None]
+    fading = jnp.exp(-visits / _PRIOR_FADE * pooled[None])
+    unvisited = (visits == 0).astype(counts.dtype)
+    moves = counts + (1 - unvisited) * imaginary[None] * fading + unvisited * pooled[None]
+    return moves / _totals(moves)[..., None]
 
 
 def _rewards(counts: Float[Array, "A S S"], mean: Array) -> Float[Array, "A S S"]:
