@@ -10,8 +10,9 @@ Chains lie along the first axis or along the last; the other has length one.
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from .._arrays import add_up, matmul
 from ._lanes import FEWEST_LANES, MOST_STATES_IN_LANES
@@ -42,7 +43,7 @@ def _state_by_state(table: Array, root: Array) -> Array:
         return _state_by_state(table.swapaxes(0, 3), root.swapaxes(0, 3)).swapaxes(0, 3)
     rows, columns = _indices(table)
 
-    def cross(table: Array, k: Array) -> tuple[Array, Array]:
+    def cross(table: Array, k: ArrayLike) -> tuple[Array, Array]:
         row = lax.dynamic_index_in_dim(table, k, axis=1, allow_negative_indices=False)
         column = lax.dynamic_index_in_dim(table, k, axis=2, allow_negative_indices=False)
         leaving = jnp.where((columns > k) | (columns == root), row, 0).sum(axis=2, keepdims=True)
@@ -56,8 +57,9 @@ def _state_by_state(table: Array, root: Array) -> Array:
         table = jnp.where(replaced, 0, table) + column * row
         return table, *cross(table, k + 1)
 
-    first = (root == 0).all().astype(jnp.int32)
-    return lax.fori_loop(first, jnp.int32(rows.size), pivot, (table, *cross(table, first)))[0]
+    # Skipping a root that all lanes share saves more than a loop of unknown length costs.
+    first = (root == 0).all().astype(np.int32) if table.shape[3] > 1 else np.int32(0)
+    return lax.fori_loop(first, np.int32(rows.size), pivot, (table, *cross(table, first)))[0]
 
 
 def _panel_by_panel(table: Float[Array, "chains S S"], root: Array, leak: float) -> Array:
