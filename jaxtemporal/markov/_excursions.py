@@ -101,4 +101,7 @@ def _search_tile(transitions: Array, guess: Array) -> tuple[Array, Array]:
         return (root != better).any() & (attempts < _MOST_ROOTS)
 
     start = jnp.empty_like(transitions), jnp.full_like(guess, -1), guess, 0
+    if transitions.shape[3] > 1:
+        # Lanes are cheap to compile twice, and too quick to afford filling a placeholder.
+        start = attempt(start)
     return lax.while_loop(unsettled, attempt, start)[:2]

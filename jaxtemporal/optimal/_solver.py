@@ -68,7 +68,9 @@ def minimise(problem: Problem, tolerance: Array) -> Progress:
         left, change = project(outflows, point.at_root, basins, scale, now.prices - pull - push)
         multipliers = Multipliers(*map(jnp.add, now.multipliers, change))
         cost = prices(problem.transitions, multipliers)
-        point, stalled = _search_line(problem, point, -left / curvature, barriers)
+        # The new prices may already certify the old point.
+        needed = _duality_gap(problem, point, multipliers.total, cost) > tolerance
+        point, stalled = _search_line(problem, point, -left / curvature, barriers, needed)
         stalls = now.stalls + stalled.astype(jnp.int32)
         gap = _duality_gap(problem, point, multipliers.total, cost)
         return Progress(point, multipliers, cost, peak_shares, barrier, gap, now.steps + 1, stalls)
@@ -128,7 +130,7 @@ def _first_point(problem: Problem) -> Point:
 
 
 def _search_line(
-    problem: Problem, point: Point, direction: Array, barriers: Array
+    problem: Problem, point: Point, direction: Array, barriers: Array, needed: Array
 ) -> tuple[Point, Array]:
     """Halve the step until V plus the barrier does not rise. Also says whether that failed."""
     ceiling = point.variance * (1 + 16 * float(jnp.finfo(direction.dtype).eps))
@@ -145,7 +147,7 @@ def _search_line(
     def goes_on(carry: tuple[Point, Array, Array]) -> Array:
         return carry[2] & (carry[1] >= 2.0**-_MOST_HALVINGS)
 
-    start = point, jnp.ones_like(ceiling), jnp.bool_(True)
+    start = point, jnp.ones_like(ceiling), needed
     trial, _, rose = lax.while_loop(goes_on, attempt, start)
     return trial, rose
 
