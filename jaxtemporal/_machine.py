@@ -8,8 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import psutil
+
+from ._status import is_eager
 
 Tree = TypeVar("Tree")
 
@@ -36,9 +39,16 @@ def _pool(threads: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads, thread_name_prefix="jaxtemporal")
 
 
-def jit_for_workers(function: Callable[..., Tree], **options: Any) -> Callable[..., Tree]:
-    """Compile with a CPU's widest vectors, which JAX allows only outside any other `jit`."""
-    return jax.jit(function, compiler_options={"xla_cpu_prefer_vector_width": 512}, **options)
+@jax.jit
+def _traced_inside_jit() -> jax.Array:
+    return jnp.zeros(())
+
+
+def jit_widely(function: Callable[..., Tree], **options: Any) -> Callable[..., Tree]:
+    """`jit`, with a CPU's widest vectors wherever JAX allows that: outside all transforms."""
+    plain = jax.jit(function, **options)
+    wide = jax.jit(function, compiler_options={"xla_cpu_prefer_vector_width": 512}, **options)
+    return lambda *args: (wide if is_eager(_traced_inside_jit(), args) else plain)(*args)
 
 
 def fill_on_cores(

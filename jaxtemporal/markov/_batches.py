@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from .._machine import fill_on_cores, jit_for_workers, on_cpu, workers
+from .._machine import fill_on_cores, jit_widely, on_cpu, workers
 from .._status import is_eager
 from ._lanes import FEWEST_LANES, MOST_STATES_IN_LANES
 
@@ -53,6 +53,7 @@ def over_chains(function: Callable[..., Any]) -> Callable[..., Any]:
         results = function(*(jnp.moveaxis(array, 0, -1) for array in arrays))
         return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), results)
 
+    @jit_widely
     def batched(*arrays: Array) -> Any:
         batch = arrays[0].shape[:-2]
         if not batch:
@@ -62,14 +63,12 @@ def over_chains(function: Callable[..., Any]) -> Callable[..., Any]:
         results = map_in_tiles(on_tile, arrays[0].shape[-1], *flat)
         return jax.tree.map(lambda leaf: leaf.reshape(batch + leaf.shape[1:]), results)
 
-    in_place, in_worker = jax.jit(batched), jit_for_workers(batched)
-
     def on_all_cores(*arrays: Array) -> Any:
         chains, states = arrays[0].shape[0], arrays[0].shape[-1]
         entries = arrays[0].size
         shared = arrays[0].ndim > 2 and chains > 1 and entries >= _FEWEST_SHARED_ENTRIES
         if not (shared and on_cpu() and is_eager(arrays)):
-            return in_place(*arrays)
+            return batched(*arrays)
         size = math.ceil(chains / (workers() * math.ceil(entries / workers() / _PART_ENTRIES)))
         if size > (tile := _tile_size(states)):
             size = min(size + -size % tile, chains)
@@ -77,7 +76,7 @@ def over_chains(function: Callable[..., Any]) -> Callable[..., Any]:
 
         def solve(start: int) -> Any:
             part = slice(start, start + size)
-            return in_worker(*(view[part] if view.ndim else view for view in views))
+            return batched(*(view[part] if view.ndim else view for view in views))
 
         return fill_on_cores(solve, chains, size)
 

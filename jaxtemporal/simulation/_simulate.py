@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._arrays import as_count
 from .._display import Printable
-from .._machine import check_memory, fill_on_cores, free_memory, jit_for_workers, on_cpu, workers
+from .._machine import check_memory, fill_on_cores, free_memory, jit_widely, on_cpu, workers
 from .._status import is_eager
 from ..designs._contract import Design
 from ..estimators._contract import Estimator
@@ -104,8 +104,8 @@ def _report(setup: Setup, estimator: Estimator, tile: Finished) -> Runs:
 
 
 # Two programs, so that designs share the compilation of their estimator.
-_run_in_worker = jit_for_workers(run_tile, static_argnums=4)
-_report_in_worker = jit_for_workers(_report)
+_run_in_worker = jit_widely(run_tile, static_argnums=4)
+_report_in_worker = jit_widely(_report)
 
 
 @jax.jit(static_argnums=(3, 4))

@@ -165,3 +165,9 @@ def test_the_least_variance_has_a_gradient(build):
         return jt.optimal_design(build(q), tolerance=1e-11).variance
 
     assert_allclose(jax.grad(least)(0.3), (least(0.3001) - least(0.2999)) / 2e-4, rtol=1e-5)
+
+
+def test_a_known_model_can_be_solved_inside_jit():
+    model = dense_model()
+    doubled = jax.jit(lambda factor: factor * jt.optimal_design(model).variance)(2.0)
+    assert_allclose(doubled, 2 * jt.optimal_design(model).variance)
