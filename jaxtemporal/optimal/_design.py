@@ -7,7 +7,6 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from .._arrays import as_scalar
 from .._display import Printable
-from .._machine import jit_widely
 from .._status import Status, first_failure, is_eager, nan_on_failure, raise_on_failure, require
 from ..markov._model import Model, arm_transitions, check_model, solve_arms
 from ._projection import Multipliers, prices
@@ -57,7 +56,7 @@ def optimal_design(model: Model, *, tolerance: ArrayLike | None = None) -> Optim
     return design
 
 
-@jit_widely
+@jax.jit
 def _optimal_design(model: Model, tolerance: ArrayLike | None) -> OptimalDesign:
     dtype = model.transitions.dtype
     if tolerance is None:
