@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from ..markov._excursions import excursions
 from ._projection import Multipliers, net_outflows, prices, project
-from ._variance import mixed_chain
+from ._variance import least_occupancy, mixed_chain
 
 _MOST_STEPS = 150
 _MOST_HALVINGS = 16
@@ -94,15 +94,11 @@ def minimise(problem: Problem, tolerance: Array) -> Progress:
     return lax.while_loop(unfinished, step, start)
 
 
-def _floor(like: Array) -> float:
-    return float(jnp.finfo(like.dtype).tiny) ** 0.75
-
-
 def _evaluate(problem: Problem, odds: Float[Array, "A S"], shares: Array) -> Point:
     """The point of the policy with these odds. `shares` is a rough guess at its occupancy."""
     policy = odds / odds.sum(axis=0, keepdims=True)
     chain = excursions(mixed_chain(problem.transitions, policy), shares.sum(axis=0).argmax())
-    kappa = jnp.maximum(policy * chain.stationary[None], _floor(policy))
+    kappa = jnp.maximum(policy * chain.stationary[None], least_occupancy(policy))
     variance = (problem.root_weights * (problem.root_weights / kappa)).sum()
     visits = chain.visits[:, problem.stationary.argmax(axis=1)]
     return Point(policy, kappa, chain.at_root, visits, variance, chain.status)

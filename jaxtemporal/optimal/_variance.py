@@ -75,6 +75,11 @@ def mixed_chain(transitions: Array, policy: Float[Array, "A S"]) -> Float[Array,
     return add_up(policy[..., None] * transitions)
 
 
+def least_occupancy(like: Array) -> float:
+    """The share of steps below which a cell is negligible in this precision."""
+    return float(jnp.finfo(like.dtype).tiny) ** 0.75
+
+
 def step_variances(arms: PoissonSolution) -> Float[Array, "A S"]:
     """Each cell's σ², counted once for each effect that it enters: the control enters all."""
     return arms.step_variance.at[0].multiply(len(arms.gain) - 1)
@@ -117,11 +122,10 @@ def _asymptotic_variance(model: Model, policy: Array) -> tuple[Array, Array]:
     kappa, reached = _occupancy(model, policy)
     variance = variance_at(arms, kappa)
     # A cell whose occupancy merely underflows is harmless if its own weight is as negligible.
-    limits = jnp.finfo(kappa.dtype)
     missed = (
         (kappa == 0)
         & (arms.stationary * arms.step_variance > 0)
-        & ((policy == 0) | (arms.stationary > limits.tiny**0.75))
+        & ((policy == 0) | (arms.stationary > least_occupancy(kappa)))
     )
     status = first_failure(
         *arms.status,
