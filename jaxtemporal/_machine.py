@@ -17,14 +17,15 @@ from ._status import is_eager
 Tree = TypeVar("Tree")
 
 
-def _device() -> jax.Device:
+def local_devices() -> tuple[jax.Device, ...]:
+    """This host's devices, or only the one that `jax.default_device` names."""
     chosen = jax.default_device.value
-    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+    return (chosen,) if isinstance(chosen, jax.Device) else tuple(jax.local_devices(backend=chosen))
 
 
 def on_cpu() -> bool:
     """Whether new work runs on the CPU rather than on an accelerator."""
-    return _device().platform == "cpu"
+    return local_devices()[0].platform == "cpu"
 
 
 def workers() -> int:
@@ -60,7 +61,7 @@ def fill_on_cores(
     """Build `total` rows from `compute(start)`, which gives `size` of them, with a thread a core.
 
     Parts of one size share one compilation, so the last part overlaps the one before it.
-    `progress` is told the number of new rows after each part.
+    `progress` is told the number of new rows after each part. The result is in NumPy arrays.
     """
     # These settings are thread-local: a worker would silently fall back to float32.
     x64, device = jax.enable_x64.value, jax.default_device.value
@@ -89,7 +90,7 @@ def fill_on_cores(
         # After an interrupt, the queue must not go on working.
         for part in parts:
             part.cancel()
-    return jax.device_put(outputs[0])
+    return outputs[0]
 
 
 def _aligned(like: np.ndarray, rows: int) -> np.ndarray:
@@ -102,7 +103,7 @@ def _aligned(like: np.ndarray, rows: int) -> np.ndarray:
 
 def free_memory() -> int:
     """Bytes that new arrays can take on the device."""
-    stats = _device().memory_stats()
+    stats = local_devices()[0].memory_stats()
     if stats and "bytes_limit" in stats:
         return stats["bytes_limit"] - stats["bytes_in_use"]
     return psutil.virtual_memory().available

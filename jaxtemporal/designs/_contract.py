@@ -1,11 +1,13 @@
 """What a design must supply."""
 
 import abc
+from typing import Any, Self
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
+from ..estimators._contract import Estimator
 from ..markov._model import Model
 from ..markov._tally import Tally
 
@@ -39,6 +41,19 @@ class Design(eqx.Module):
     def update(self, probabilities: Float[Array, "A S"], tally: Tally) -> Float[Array, "A S"]:
         """A new table, given the current one and the run so far."""
         return probabilities
+
+
+class StatefulDesign(Design):
+    """An adaptive design that learns more than a table. Each run has its own copy of it."""
+
+    @property
+    @abc.abstractmethod
+    def observer(self) -> Estimator:
+        """An estimator that reads the run's steps on the design's behalf."""
+
+    @abc.abstractmethod
+    def revise(self, tally: Tally, observed: Any) -> Self:
+        """The design with new numbers, given its observer's accumulator. Runs before `update`."""
 
 
 def adapts(design: Design) -> bool:

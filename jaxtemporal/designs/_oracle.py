@@ -15,6 +15,7 @@ from ..optimal._design import OptimalDesign, optimal_design
 from ..optimal._variance import mixed_chain
 from ._contract import DRAW, Design
 from ._markov import Markov
+from ._planning import explore, known_model
 
 # A policy that crosses its own occupancy this many times in a run needs no steering.
 _ENOUGH_CROSSINGS = 50
@@ -51,13 +52,7 @@ class Oracle(Design):
         self.exploration = as_nonnegative(exploration, "exploration")
 
     def plan(self, model: Model, steps: ArrayLike) -> Design:
-        known = model if self.model is None else self.model
-        if known.transitions.shape != model.transitions.shape:
-            raise ValueError(
-                f"The oracle plans on {known.num_arms} arms and {known.num_states} states, but the "
-                f"simulated model has {model.num_arms} and {model.num_states}. For a fit, pass "
-                "num_states and num_arms to Tally.from_path."
-            )
+        known = known_model(self.model, model)
         steered = _make_safe(known, optimal_design(known), self.exploration, steps)
         if is_eager(steered) and not any(steered.holds.tolist()):
             return Markov(steered.probabilities)
@@ -94,8 +89,7 @@ def _make_safe(model: Model, best: OptimalDesign, exploration: Array, steps: Arr
     horizon, strength = (jnp.asarray(value, best.kappa.dtype) for value in (steps, exploration))
     strength = jnp.where(strength >= 0, strength, jnp.nan)
     shares = best.kappa.sum(axis=0)
-    uniform = jnp.minimum(strength / jnp.sqrt(horizon * shares), 1)[None]
-    policy = (1 - uniform) * best.probabilities + uniform / model.num_arms
+    policy = explore(best.probabilities, horizon * shares, strength)
 
     # The mean time to reach each arm's busiest state, and the policy's, from where the run is.
     transitions = arm_transitions(model)

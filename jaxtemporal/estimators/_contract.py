@@ -5,11 +5,13 @@ from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from .._display import Printable
-from .._status import nan_on_failure
-from ..markov._block import Block
+from .._status import first_failure, nan_on_failure
+from ..markov._block import BLOCK, Block
 from ..markov._tally import Tally
 
 CONFIDENCE = 0.95
@@ -37,6 +39,12 @@ class Estimate(Printable):
         values = estimate, standard_error, estimate - margin, estimate + margin
         return Estimate(*nan_on_failure(status, values), status)
 
+    def unless(self, failure: Array) -> "Estimate":
+        """This estimate, or NaN and the given status if that is not OK."""
+        status = first_failure(failure, jnp.int32(self.status))
+        values = self.estimate, self.standard_error, self.lower, self.upper
+        return Estimate(*nan_on_failure(status, values), status)
+
 
 class RunShape(NamedTuple):
     """What an estimator knows in advance. It is not told when the run will end."""
@@ -62,6 +70,11 @@ class Estimator(eqx.Module):
         """The estimate."""
 
 
+def check_estimator(estimator: Any) -> None:
+    if not isinstance(estimator, Estimator):
+        raise TypeError(f"estimator must be an estimator, such as MLE(), not {estimator!r}.")
+
+
 class TallyEstimator(Estimator):
     """An estimator that needs only a tally. The simulator builds that without forming blocks."""
 
@@ -70,3 +83,26 @@ class TallyEstimator(Estimator):
 
     def update(self, accumulator: Tally, block: Block) -> Tally:
         return accumulator.add(block)
+
+
+class LaneEstimator(Estimator):
+    """An estimator that reads many runs at once, several times faster than `vmap` would have it."""
+
+    @abc.abstractmethod
+    def update_lanes(self, accumulators: Any, block: Block) -> Any:
+        """`update` for `BLOCK` steps, with runs on every last axis; length 1 if they share it."""
+
+    def update(self, accumulator: Any, block: Block) -> Any:
+        def cut(field: Array) -> Array:
+            return jnp.pad(field, (0, -len(field) % BLOCK)).reshape(-1, BLOCK, 1)
+
+        pieces = jax.tree.map(cut, block)
+        steps = block.step[0] + jnp.arange(pieces.step.size, dtype=block.step.dtype)
+        pieces = pieces._replace(step=cut(steps))
+
+        def read(index: Array, sums: Any) -> Any:
+            return self.update_lanes(sums, jax.tree.map(lambda field: field[index], pieces))
+
+        sums = jax.tree.map(lambda leaf: leaf[..., None], accumulator)
+        sums = jax.lax.fori_loop(0, -(-block.valid.sum() // BLOCK), read, sums)
+        return jax.tree.map(lambda leaf: leaf[..., 0], sums)

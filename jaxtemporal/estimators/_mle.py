@@ -4,11 +4,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike
 
 from .._arrays import as_nonnegative
 from .._status import Status, first_failure, raise_on_failure, require
-from ..markov._fit import DEFAULT_PRIOR, check_every_arm_ran, fit
+from ..markov._fit import DEFAULT_PRIOR, check_every_arm_ran, fit, well_supported
 from ..markov._model import against_control, check_model, solve_arms
 from ..markov._tally import Tally
 from ._contract import Estimate, TallyEstimator
@@ -57,12 +57,7 @@ def _estimate(tally: Tally, prior: Array) -> Estimate:
     status = first_failure(
         require((arms.status != Status.INVALID_INPUT).all(), Status.INVALID_INPUT),
         require(
-            solved & _well_supported(arms.stationary, visits, prior).all(), Status.NOT_IDENTIFIED
+            solved & well_supported(arms.stationary, visits, prior).all(), Status.NOT_IDENTIFIED
         ),
     )
     return Estimate.with_interval(effect, error, status)
-
-
-def _well_supported(stationary: Float[Array, "A S"], visits: Array, prior: Array) -> Array:
-    fewest, limit = jnp.where(prior > 0, 2, 30), jnp.where(prior > 0, 1 / 3, 0.01)
-    return jnp.where(visits < fewest, stationary, 0).sum(axis=1) <= limit

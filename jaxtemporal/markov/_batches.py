@@ -78,6 +78,6 @@ def over_chains(function: Callable[..., Any]) -> Callable[..., Any]:
             part = slice(start, start + size)
             return batched(*(view[part] if view.ndim else view for view in views))
 
-        return fill_on_cores(solve, chains, size)
+        return jax.device_put(fill_on_cores(solve, chains, size))
 
     return on_all_cores

@@ -2,7 +2,11 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
+
+BLOCK = 64
 
 
 class Block(NamedTuple):
@@ -27,3 +31,17 @@ class Block(NamedTuple):
     next_state: Int[Array, " T"]
     window: Int[Array, " T"]
     valid: Bool[Array, " T"]
+
+    def last(self, values: Array) -> Array:
+        """The values at the last valid step."""
+        return values[self.valid.sum() - 1]
+
+
+def previous(before: Array, values: Array) -> Array:
+    """At each step, the value of the step before. `before` is that for the block's first step."""
+    return jnp.concatenate([before[None], values[:-1]])
+
+
+def latest(before: Array, happens: Array, values: Array) -> Array:
+    """At each step, the value from when something last happened, or else `before`."""
+    return lax.scan(lambda old, now: (jnp.where(*now, old),) * 2, before, (happens, values))[1]

@@ -48,6 +48,12 @@ def check_every_arm_ran(tally: Tally) -> None:
         raise ValueError(f"The tally has no steps on arm {ran.argmin()}. Arms count from 0.")
 
 
+def well_supported(stationary: Float[Array, "A S"], visits: Array, prior: ArrayLike) -> Array:
+    """Whether each arm's fitted law keeps, for the most part, to cells that were really seen."""
+    fewest, limit = jnp.where(prior > 0, 2, 30), jnp.where(prior > 0, 1 / 3, 0.01)
+    return jnp.where(visits < fewest, stationary, 0).sum(axis=1) <= limit
+
+
 @jax.jit
 def _fit(tally: Tally, prior: Array) -> tuple[Array, Array, Array]:
     counts = tally.counts.astype(tally.mean.dtype)

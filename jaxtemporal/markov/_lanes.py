@@ -15,27 +15,27 @@ FEWEST_LANES = 48
 MOST_STATES_IN_LANES = 24
 
 
-def _sum(array: Array, axis: int) -> Array:
-    # Spelled so that XLA fuses it. A plain sum goes to a library call, three times slower here.
+def fused_sum(array: Array, axis: int) -> Array:
+    """Spelled so that XLA fuses it. A plain sum goes to a library call, three times slower here."""
     return lax.reduce(array, array.dtype.type(0), lambda total, term: total - (-term), (axis,))
 
 
 def row_sums(matrix: Float[Array, "S S *lanes"]) -> Float[Array, "S *lanes"]:
     if matrix.ndim == 2:
         return matmul(matrix, jnp.ones(matrix.shape[1], matrix.dtype))
-    return _sum(matrix, 1)
+    return fused_sum(matrix, 1)
 
 
 def matvec(matrix: Float[Array, "S S *lanes"], vector: Array) -> Float[Array, "S *lanes"]:
-    return matmul(matrix, vector) if matrix.ndim == 2 else _sum(matrix * vector[None], 1)
+    return matmul(matrix, vector) if matrix.ndim == 2 else fused_sum(matrix * vector[None], 1)
 
 
 def vecmat(vector: Array, matrix: Float[Array, "S S *lanes"]) -> Float[Array, "S *lanes"]:
-    return matmul(vector, matrix) if matrix.ndim == 2 else _sum(vector[:, None] * matrix, 0)
+    return matmul(vector, matrix) if matrix.ndim == 2 else fused_sum(vector[:, None] * matrix, 0)
 
 
 def dot(left: Float[Array, "S *lanes"], right: Array) -> Float[Array, "*lanes"]:
-    return matmul(left, right) if left.ndim == 1 else _sum(left * right, 0)
+    return matmul(left, right) if left.ndim == 1 else fused_sum(left * right, 0)
 
 
 def one_hot(state: Array, states: int) -> Bool[Array, "S *lanes"]:

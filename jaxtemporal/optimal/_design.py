@@ -11,7 +11,7 @@ from .._status import Status, first_failure, is_eager, nan_on_failure, raise_on_
 from ..markov._model import Model, arm_transitions, check_model, solve_arms
 from ._projection import Multipliers, prices
 from ._solver import Problem, minimise
-from ._variance import step_variances, variance_at
+from ._variance import root_weights, variance_at
 
 
 class OptimalDesign(Printable):
@@ -63,10 +63,7 @@ def _optimal_design(model: Model, tolerance: ArrayLike | None) -> OptimalDesign:
         tolerance = 1e-8 if dtype == jnp.float64 else 5e-5
     fixed = lax.stop_gradient(model)
     arms, _ = solve_arms(fixed)
-    root_weights = arms.stationary * jnp.sqrt(step_variances(arms))
-    unit = root_weights.max()
-    # Without any noise every design is exact; plan as if all cells were equally noisy.
-    relative = jnp.where(unit > 0, root_weights / unit, arms.stationary)
+    relative, unit = root_weights(arms)
     problem = Problem(arm_transitions(fixed), arms.stationary, relative)
     end = minimise(problem, jnp.asarray(tolerance, dtype))
     variance = end.point.variance * unit * unit

@@ -5,6 +5,8 @@ gradient of V plus a fading barrier, −Σ b log κ, is projected in the metric 
 The step moves the policy, whose occupancy is then recomputed: every iterate lies in K, tails too.
 
 For any prices c ≥ 0 with total λ, Cauchy–Schwarz gives V* ≥ (Σ √(wc))² / λ, the certificate.
+
+Visits already made, `past`, turn V into Σ w/(past + κ), whose minimum is the best way to go on.
 """
 
 from typing import NamedTuple
@@ -28,6 +30,7 @@ class Problem(NamedTuple):
     transitions: Float[Array, "A S S"]
     stationary: Float[Array, "A S"]
     root_weights: Float[Array, "A S"]
+    past: Float[Array, "A S"] | float = 0.0
 
 
 class Point(NamedTuple):
@@ -50,9 +53,12 @@ class Progress(NamedTuple):
     stalls: Int[Array, ""]
 
 
-def minimise(problem: Problem, tolerance: Array) -> Progress:
-    """Step until the relative duality gap is within the tolerance, or no step helps."""
-    point = _first_point(problem)
+def minimise(
+    problem: Problem, tolerance: Array, policy: Array | None = None, most_steps: int = _MOST_STEPS
+) -> Progress:
+    """Step from a policy until the relative duality gap is within the tolerance, or none helps."""
+    odds = _first_odds(problem) if policy is None else policy
+    point = _evaluate(problem, odds, problem.root_weights)
     problem = _shortcut_transients(problem, point)
     outflows = net_outflows(problem.transitions)
 
@@ -61,8 +67,9 @@ def minimise(problem: Problem, tolerance: Array) -> Progress:
         peak_shares = jnp.maximum(now.peak_shares, kappa.sum(axis=0))
         barrier = jnp.maximum(jnp.minimum(now.barrier, now.gap / 50), tolerance / 100)
         barriers = barrier * point.variance / (len(kappa) * peak_shares.sum()) * peak_shares[None]
-        pull, push = (problem.root_weights / kappa) ** 2, barriers / kappa
-        curvature = 2 * pull + push
+        evidence = problem.past + kappa
+        pull, push = (problem.root_weights / evidence) ** 2, barriers / kappa
+        curvature = 2 * pull * (kappa / evidence) + push
         scale = jnp.sqrt(kappa) / jnp.sqrt(curvature)
         basins = _basins(point)
         left, change = project(outflows, point.at_root, basins, scale, now.prices - pull - push)
@@ -76,7 +83,7 @@ def minimise(problem: Problem, tolerance: Array) -> Progress:
         return Progress(point, multipliers, cost, peak_shares, barrier, gap, now.steps + 1, stalls)
 
     def unfinished(now: Progress) -> Array:
-        return (now.gap > tolerance) & (now.steps < _MOST_STEPS) & (now.stalls < _MOST_STALLS)
+        return (now.gap > tolerance) & (now.steps < most_steps) & (now.stalls < _MOST_STALLS)
 
     # The first point is optimal if one price serves all cells.
     total, zeros = problem.root_weights.sum() ** 2, jnp.zeros_like(point.at_root)
@@ -99,7 +106,7 @@ def _evaluate(problem: Problem, odds: Float[Array, "A S"], shares: Array) -> Poi
     policy = odds / odds.sum(axis=0, keepdims=True)
     chain = excursions(mixed_chain(problem.transitions, policy), shares.sum(axis=0).argmax())
     kappa = jnp.maximum(policy * chain.stationary[None], least_occupancy(policy))
-    variance = (problem.root_weights * (problem.root_weights / kappa)).sum()
+    variance = (problem.root_weights * (problem.root_weights / (problem.past + kappa))).sum()
     visits = chain.visits[:, problem.stationary.argmax(axis=1)]
     return Point(policy, kappa, chain.at_root, visits, variance, chain.status)
 
@@ -113,16 +120,18 @@ def _basins(point: Point) -> Float[Array, "S A"]:
 
 def _duality_gap(problem: Problem, point: Point, total: Array, cost: Array) -> Array:
     shortfall = jnp.maximum(-cost.min(), 0)
-    bound = (problem.root_weights * jnp.sqrt(cost + shortfall)).sum() ** 2 / (total + shortfall)
+    # A cell that has had enough already is worth less than its price.
+    worth = jnp.fmin(cost + shortfall, (problem.root_weights / problem.past) ** 2)
+    budget = total + shortfall + (worth * problem.past).sum()
+    bound = (problem.root_weights * jnp.sqrt(worth)).sum() ** 2 / budget
     return jnp.maximum(1 - bound / point.variance, 4 * float(jnp.finfo(cost.dtype).eps))
 
 
-def _first_point(problem: Problem) -> Point:
+def _first_odds(problem: Problem) -> Float[Array, "A S"]:
     """Aim at κ ∝ √w, the optimum if every κ were reachable."""
     target = problem.root_weights
     by_state = target.sum(axis=0, keepdims=True)
-    odds = jnp.where(by_state > 0, target / by_state, 1) + 1e-3 / len(target)
-    return _evaluate(problem, odds, target)
+    return jnp.where(by_state > 0, target / by_state, 1) + 1e-3 / len(target)
 
 
 def _search_line(

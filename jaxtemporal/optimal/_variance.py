@@ -85,6 +85,14 @@ def step_variances(arms: PoissonSolution) -> Float[Array, "A S"]:
     return arms.step_variance.at[0].multiply(len(arms.gain) - 1)
 
 
+def root_weights(arms: PoissonSolution) -> tuple[Float[Array, "A S"], Float[Array, ""]]:
+    """Each cell's √w = πσ as a share of the largest, and that largest."""
+    roots = arms.stationary * jnp.sqrt(step_variances(arms))
+    unit = roots.max()
+    # Without any noise every design is exact; plan as if all cells were equally noisy.
+    return jnp.where(unit > 0, roots / unit, arms.stationary), unit
+
+
 def variance_at(arms: PoissonSolution, kappa: Float[Array, "A S"]) -> Float[Array, ""]:
     """V(κ). Dividing first keeps π² from underflowing in a long tail."""
     return (ratio(arms.stationary, kappa) * arms.stationary * step_variances(arms)).sum()

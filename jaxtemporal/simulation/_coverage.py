@@ -3,19 +3,19 @@
 import numpy as np
 from jaxtyping import Array, Float
 
-from ..designs import Design, Markov, Switchback
+from ..designs import Markov, Switchback
 from ..estimators import Estimator, SampleAverage, TallyEstimator
 from ..optimal._variance import check_reach
 from ._setup import Setup
 
 
 def check_coverage(
-    setup: Setup, design: Design, estimator: Estimator, stationary: Float[Array, "A S"]
+    setup: Setup, estimator: Estimator, steps: int, stationary: Float[Array, "A S"]
 ) -> None:
     """Other designs' gaps show only as each replication's status."""
+    design, policy = setup.design, np.asarray(setup.policy)
     if not isinstance(design, Markov | Switchback):
         return
-    policy, steps = np.asarray(setup.policy), int(setup.steps)
     if not policy.all():
         # A fit needs every state that an arm left to itself might reach in this many steps.
         needed = np.asarray(stationary) * steps > 0.1

@@ -1,4 +1,7 @@
-"""The one driver: a tile of replications, from their first state to their estimates."""
+"""The one driver: a tile of replications, from their first state to their estimates.
+
+A tile can be concluded at any step and then go on, with the results of a run that ended there.
+"""
 
 from typing import Any, NamedTuple
 
@@ -6,106 +9,171 @@ import chex
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
-from .._status import Status, first_failure, nan_on_failure, require
-from ..designs._contract import Design, adapts
-from ..estimators._contract import Estimate, Estimator, RunShape, TallyEstimator
+from .._status import Status, first_failure, require
+from ..designs._contract import StatefulDesign, adapts
+from ..estimators._contract import Estimate, Estimator, RunShape
 from ..markov._batches import map_in_tiles
-from ..markov._block import Block
-from ..markov._model import arm_transitions
 from ..markov._tally import Tally
 from ..optimal._variance import normalised_policy
-from ._noise import draw_tally
+from ._alias import draw
+from ._noise import add_up_tally, draw_tally
 from ._random import Purpose, Stream
-from ._sampler import fused_table
+from ._readers import lanes_first, start_reading
+from ._sampler import fused_table, look_up
 from ._setup import Setup
-from ._walk import Walk, begin, take_steps
+from ._walk import Walk, decide, take_steps
 
 
-class Finished(NamedTuple):
-    """A tile after its last step. A fixed design leaves counts, and an adaptive one a tally."""
+class Tile(NamedTuple):
+    """Under an adaptive design, the walk counts from the last update, and `past` has the rest."""
 
-    streams: Stream
-    seen: Int[Array, "lanes S outcomes"] | Tally
-    accumulators: Any
+    walk: Walk
+    past: Tally | None
+    last_update: Int[Array, " lanes"]
     status: Int[Array, " lanes"]
 
 
-def run_tile(
-    setup: Setup, design: Design, estimator: Estimator, first: Array, lanes: int
-) -> Finished:
-    """Run replications `first` to `first + lanes − 1`."""
+class Seen(NamedTuple):
+    """What each lane's tally is made from."""
+
+    streams: Stream
+    counts: Array
+    noise: tuple[Array, ...]
+    past: Tally | None
+    last_update: Int[Array, " lanes"]
+    status: Int[Array, " lanes"]
+
+
+def begin(setup: Setup, first: Array, readers: tuple[Estimator, ...], lanes: int, tallied: bool) -> Tile:
+    """Replications `first` to `first + lanes − 1`, each in its first state."""
+    coding, dtype, adaptive = setup.coding, setup.policy.dtype, adapts(setup.design)
+    readers = _with_observer(setup, readers)
     streams = setup.stream.branch(jnp.int32(first) + jnp.arange(lanes, dtype=jnp.int32))
-    status = jnp.full(lanes, setup.status)
-    update, accumulator = None, None
-    if not isinstance(estimator, TallyEstimator):
-        update = estimator.update
-        accumulator = estimator.init(RunShape(*setup.coding, setup.policy.dtype))
-    walk = begin(setup, design, streams, _for_every_lane(accumulator, lanes))
-    if adapts(design):
-        return _run_adaptively(setup, design, update, walk, status)
-    walk, counts = take_steps(setup, design, update, walk, jnp.int32(0), setup.steps)
-    return Finished(streams, counts, walk.accumulators, status)
+    word, slots = streams.branch(Purpose.START).words(0), len(setup.start)
+    code = draw(look_up(setup.start, word % slots), word, slots)
+    designs = _copies(setup.design, lanes) if isinstance(setup.design, StatefulDesign) else None
+    decision = decide(setup, designs, jnp.zeros(1, jnp.int32), coding.next_state(code))
+    counters = coding.size if tallied or adaptive else coding.size // coding.slots
+    walk = Walk(
+        streams,
+        designs,
+        *_copies((setup.policy, setup.drawn), lanes if adaptive else 1),
+        code=code,
+        window=jnp.zeros_like(decision),
+        propensity=jnp.ones(lanes, dtype),
+        counts=jnp.zeros((lanes, counters), jnp.int32),
+        # An estimator that reads rewards must see the very ones that the design learns from.
+        noise=(jnp.zeros((lanes, counters), dtype),) * 2 if adaptive and readers else (),
+        accumulators=tuple(start_reading(each, RunShape(*coding, dtype), lanes) for each in readers),
+    )
+    past = _copies(Tally.empty(*coding, dtype), lanes) if adaptive else None
+    return Tile(walk, past, jnp.zeros(lanes, jnp.int32), jnp.full(lanes, setup.status))
 
 
-def conclude(
-    setup: Setup, estimator: Estimator, tile: Finished
-) -> tuple[Estimate, Int[Array, "lanes A S"]]:
-    """Each lane's estimate and visits."""
+def go_on(
+    setup: Setup,
+    tile: Tile,
+    readers: tuple[Estimator, ...],
+    noisy: Bool[Array, ""],
+    start: Array,
+    stop: Array,
+) -> Tile:
+    """Take steps `start` to `stop − 1`, with the design's updates between them."""
+    readers = _with_observer(setup, readers)
+    start, stop = jnp.int32(start), jnp.int32(stop)
+    if tile.past is None:
+        return tile._replace(walk=take_steps(setup, readers, noisy, tile.walk, start, stop))
 
-    def conclude_lane(lane: Finished) -> tuple[Estimate, Array]:
-        stream, seen, accumulator, status = lane
-        tally = seen if isinstance(seen, Tally) else _tally_of(setup, seen, stream, jnp.int32(0))
-        found = estimator.finish(tally if isinstance(estimator, TallyEstimator) else accumulator)
-        values = found.estimate, found.standard_error, found.lower, found.upper
-        status = first_failure(status, jnp.int32(found.status))
-        return Estimate(*nan_on_failure(status, values), status), tally.visits
+    def next_update(tile: Tile) -> Array:
+        wanted = jnp.asarray(setup.design.next_update(tile.last_update[0]), jnp.int32)
+        return jnp.maximum(wanted, tile.last_update[0] + 1)
 
-    return map_in_tiles(jax.vmap(conclude_lane), setup.model.num_states, tile)
+    def run_to_update(carry: tuple[Array, Tile]) -> tuple[Array, Tile]:
+        step, tile = carry
+        due = step == next_update(tile)
+        tile = lax.cond(due, lambda: _update(setup, tile, step), lambda: tile)
+        until = jnp.minimum(next_update(tile), stop)
+        return until, tile._replace(walk=take_steps(setup, readers, noisy, tile.walk, step, until))
 
-
-def _run_adaptively(
-    setup: Setup, design: Design, update: Any, walk: Walk, status: Array
-) -> Finished:
-    """Walk from each of the design's updates to the next, with a table for every lane."""
-    lanes, transitions = len(status), arm_transitions(setup.model)
-
-    # An estimator that reads rewards must see the very ones that the design learns from.
-    def update_both(accumulators: tuple[Tally, Any], block: Block) -> tuple[Tally, Any]:
-        return accumulators[0].add(block), update(accumulators[1], block)
-
-    def run_to_update(carry: tuple[Array, Walk, Array]) -> tuple[Array, Walk, Array]:
-        step, walk, status = carry
-        until = jnp.clip(design.next_update(step), step + 1, setup.steps).astype(step.dtype)
-        walk, counts = take_steps(setup, design, update and update_both, walk, step, until)
-        tally, accumulator = walk.accumulators
-        if update is None:
-            news = jax.vmap(_tally_of, (None, 0, 0, None))(setup, counts, walk.streams, step)
-            tally = jax.vmap(Tally.merge)(tally, news)
-
-        proposed = jax.vmap(design.update)(walk.policies, tally)
-        chex.assert_equal_shape([proposed, walk.policies], custom_message="Design.update")
-        proposed = jax.vmap(normalised_policy)(proposed.astype(walk.policies.dtype))
-        usable = jnp.isfinite(proposed).all(axis=(1, 2))
-        policies = jnp.where(usable[:, None, None], proposed, walk.policies)
-        tables = jax.vmap(fused_table, (None, 0))(transitions, policies)
-        walk = walk._replace(policies=policies, tables=tables, accumulators=(tally, accumulator))
-        return until, walk, first_failure(status, require(usable, Status.INVALID_INPUT))
-
-    empty = Tally.empty(*setup.coding, setup.policy.dtype)
-    policies, tables, tally = _for_every_lane((setup.policy, setup.drawn, empty), lanes)
-    walk = walk._replace(policies=policies, tables=tables, accumulators=(tally, walk.accumulators))
-    start = jnp.int32(0), walk, status
-    _, walk, status = lax.while_loop(lambda carry: carry[0] < setup.steps, run_to_update, start)
-    tally, accumulators = walk.accumulators
-    return Finished(walk.streams, tally, accumulators, status)
+    return lax.while_loop(lambda carry: carry[0] < stop, run_to_update, (start, tile))[1]
 
 
-def _for_every_lane(tree: Any, lanes: int) -> Any:
+def seen_by(tile: Tile) -> Seen:
+    """The part of a tile that outlives its design, so that designs share their estimators' code."""
+    return Seen(tile.walk.streams, tile.walk.counts, tile.walk.noise, *tile[1:])
+
+
+def conclude_tallies(setup: Setup, seen: Seen, estimator: Estimator) -> Estimate:
+    """Each lane's estimate, by an estimator that needs only a tally."""
+
+    def conclude_lane(lane: Seen) -> Estimate:
+        return _unless(estimator.finish(_tally_of(setup, lane)), lane.status)
+
+    return map_in_tiles(jax.vmap(conclude_lane), setup.model.num_states, seen)
+
+
+def conclude_reading(setup: None, read: tuple[Any, Array], reader: Estimator) -> Estimate:
+    """Each lane's estimate from its accumulator and status, which is all that a reader needs."""
+    accumulators, status = read
+    estimates = jax.vmap(reader.finish)(lanes_first(reader, accumulators))
+    return jax.vmap(_unless)(estimates, status)
+
+
+def count_visits(setup: Setup, seen: Seen) -> Int[Array, "lanes A S"]:
+    coding = setup.coding
+    by_cell = seen.counts.reshape(len(seen.counts), coding.num_states, coding.outcomes // coding.slots, -1)
+    visits = by_cell.sum(axis=3, dtype=jnp.int32).swapaxes(1, 2)[:, : coding.num_arms]
+    visits += 0 if seen.past is None else seen.past.visits
+    return jnp.where(setup.status == Status.INVALID_INPUT, 0, visits)
+
+
+def _update(setup: Setup, tile: Tile, step: Array) -> Tile:
+    """Give each lane the table that its design asks for. One that cannot be used fails the lane."""
+    walk, observed = tile.walk, None
+    if isinstance(setup.design, StatefulDesign):
+        observed = lanes_first(setup.design.observer, walk.accumulators[-1])
+
+    def update_lane(lane: Seen, policy: Array, own: Any, observed: Any) -> tuple:
+        tally = _tally_of(setup, lane)
+        own = None if own is None else own.revise(tally, observed)
+        proposed = (setup.design if own is None else own).update(policy, tally)
+        chex.assert_equal_shape([proposed, policy], custom_message="Design.update")
+        proposed = normalised_policy(proposed.astype(policy.dtype))
+        usable = jnp.isfinite(proposed).all()
+        policy = jnp.where(usable, proposed, policy)
+        status = first_failure(lane.status, require(usable, Status.INVALID_INPUT))
+        return tally, own, policy, fused_table(setup.transitions, policy), status
+
+    lanes = seen_by(tile), walk.policies, walk.designs, observed
+    tally, designs, policies, tables, status = map_in_tiles(
+        jax.vmap(update_lane), setup.model.num_states, *lanes
+    )
+    counts, noise = jax.tree.map(jnp.zeros_like, (walk.counts, walk.noise))
+    walk = walk._replace(designs=designs, policies=policies, tables=tables, counts=counts, noise=noise)
+    return Tile(walk, tally, jnp.full_like(status, step), status)
+
+
+def _tally_of(setup: Setup, lane: Seen) -> Tally:
+    counts, *noise = map(setup.coding.by_edge, (lane.counts, *lane.noise))
+    if noise:
+        recent = add_up_tally(setup.model, counts, *noise)
+    else:
+        stream = lane.streams.branch(Purpose.EDGE_NOISE).branch(lane.last_update)
+        recent = draw_tally(setup.model, setup.noisy, counts, stream)
+    return recent if lane.past is None else lane.past.merge(recent)
+
+
+def _unless(found: Estimate, status: Array) -> Estimate:
+    if not isinstance(found, Estimate):
+        raise TypeError(f"An estimator's finish must return an Estimate, not {found!r}.")
+    return found.unless(status)
+
+
+def _with_observer(setup: Setup, readers: tuple[Estimator, ...]) -> tuple[Estimator, ...]:
+    return (*readers, setup.design.observer) if isinstance(setup.design, StatefulDesign) else readers
+
+
+def _copies(tree: Any, lanes: int) -> Any:
     return jax.tree.map(lambda leaf: lax.broadcast(leaf, (lanes,)), tree)
-
-
-def _tally_of(setup: Setup, counts: Array, stream: Stream, first_step: Array) -> Tally:
-    noise = stream.branch(Purpose.EDGE_NOISE).branch(first_step)
-    return draw_tally(setup.model, setup.noisy, setup.coding.by_edge(counts), noise)

@@ -1,4 +1,4 @@
-"""A tally from counts alone, with no random number spent on any single step's reward.
+"""A tally from counts, if need be with no random number spent on any single step's reward.
 
 The n normal rewards of an edge have a normal mean and, independently, a chi-square spread with
 n − 1 degrees of freedom. Drawing those two is exact.
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
+from .._arrays import ratio
 from ..markov._model import Model, by_edge
 from ..markov._tally import Tally
 from ._random import Stream
@@ -50,3 +51,13 @@ def draw_tally(
     chunks = -(-noisy.total // noisy.indices.shape[1])
     mean, spread = lax.fori_loop(0, chunks, add_noise, (mean, jnp.zeros_like(mean)))
     return Tally(counts, mean.reshape(counts.shape), spread.reshape(counts.shape))
+
+
+def add_up_tally(model: Model, counts: Array, noise: Array, excess: Array) -> Tally:
+    """The tally of rewards that were drawn, from each edge's sums of z and of z² − 1.
+
+    Both sums of standard normals stay near zero, so float32 can add any number of them.
+    """
+    variance, n = by_edge(model.reward_variance), counts.astype(noise.dtype)
+    mean = jnp.where(counts > 0, by_edge(model.rewards), 0) + jnp.sqrt(variance) * ratio(noise, n)
+    return Tally(counts, mean, variance * jnp.maximum(n + excess - ratio(noise**2, n), 0))

@@ -14,8 +14,8 @@ from ..designs._contract import Design
 from ..estimators._contract import Estimator, RunShape
 from ..markov._block import Block
 from ..markov._model import Model
-from ._driver import run_tile
-from ._setup import Setup, prepare
+from ._driver import begin, go_on
+from ._setup import Setup, make_plan, prepare
 
 
 class Path(NamedTuple):
@@ -38,8 +38,8 @@ def sample_path(
     """
     steps = as_count(steps, "steps")
     check_memory(32 * steps, f"A path of {steps:,} steps", "Use simulate, which keeps no paths.")
-    setup, design, _ = prepare(key, model, design, steps, start)
-    return _record(setup, design, _Recorder(steps))
+    setup, _ = prepare(key, model, make_plan(model, design, steps), start)
+    return _record(setup, _Recorder(steps))
 
 
 class _Recorder(Estimator):
@@ -63,6 +63,9 @@ class _Recorder(Estimator):
 
 
 @jax.jit
-def _record(setup: Setup, design: Design, recorder: _Recorder) -> Path:
-    states, arms, rewards = run_tile(setup, design, recorder, jnp.int32(0), lanes=1).accumulators
+def _record(setup: Setup, recorder: _Recorder) -> Path:
+    zero, noisy = jnp.int32(0), setup.noisy.total > 0
+    tile = begin(setup, zero, (recorder,), lanes=1, tallied=False)
+    tile = go_on(setup, tile, (recorder,), noisy, zero, jnp.int32(recorder.steps))
+    states, arms, rewards = tile.walk.accumulators[0]
     return Path(states[0], arms[0], nan_on_failure(setup.status, rewards[0]))

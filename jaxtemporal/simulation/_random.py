@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, UInt32
 
-_MULTIPLIER, _KEY_STEP = np.uint32(0xD256D193), np.uint32(0x9E3779B9)
+_MULTIPLIER, _GOLDEN_RATIO = np.uint32(0xD256D193), np.uint32(0x9E3779B9)
 # Highest power first. Within a quarter turn the next term is below float32's rounding.
 _SINE_SERIES = [(-1) ** k / math.factorial(2 * k + 1) for k in reversed(range(7))]
 
@@ -34,13 +34,23 @@ def philox(key: Array, left: Array, right: Array) -> tuple[Array, Array]:
     key, left, right = jnp.broadcast_arrays(key, left, right)
     for _ in range(10):
         left, right = lax.mulhi(left, _MULTIPLIER) ^ key ^ right, left * _MULTIPLIER
-        key += _KEY_STEP
+        key += _GOLDEN_RATIO
     return left, right
 
 
 def _unit(word: Array) -> Array:
     """A float32 above 0 and at most 1."""
     return ((word >> 1).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-31
+
+
+def to_normal(word: UInt32[Array, "..."]) -> Float[Array, "..."]:
+    """By Box and Muller, with a series for the sine: XLA vectorises neither it nor erf⁻¹.
+
+    The word's multiple by the golden ratio gives the angle, so the 2³² pairs form an even lattice.
+    """
+    angle = math.pi * (_unit(word * _GOLDEN_RATIO) - 0.5)
+    sine = angle * functools.reduce(lambda rest, term: term + rest * angle**2, _SINE_SERIES)
+    return jnp.sqrt(-2 * jnp.log(_unit(word))) * sine
 
 
 class Stream(NamedTuple):
@@ -67,11 +77,7 @@ class Stream(NamedTuple):
         return _unit(self.words(position))
 
     def normal(self, position: ArrayLike) -> Float[Array, "..."]:
-        """By Box and Muller, with a series for the sine: XLA vectorises neither it nor erf⁻¹."""
-        radius, turn = map(_unit, self._at(position))
-        angle = math.pi * (turn - 0.5)
-        sine = angle * functools.reduce(lambda rest, term: term + rest * angle**2, _SINE_SERIES)
-        return jnp.sqrt(-2 * jnp.log(radius)) * sine
+        return to_normal(self.words(position))
 
     def chi_square(self, position: Array, freedom: Array) -> Float[Array, "..."]:
         """By Marsaglia and Tsang's rejection, on whole arrays: `jax.random` is ten times slower."""

@@ -74,19 +74,20 @@ def look_up(table: Array, index: Array) -> Array:
 
 def advance(
     coding: Coding,
-    drawn: UInt32[Array, "#lanes codes"],
-    held: UInt32[Array, "A codes"] | None,
+    tables: UInt32[Array, "tables codes"],
+    drawing: int,
     code: UInt32[Array, " lanes"],
     decision: Int[Array, "#lanes"],
     word: UInt32[Array, " lanes"],
 ) -> UInt32[Array, " lanes"]:
-    """The next move in each lane, given the last one and the design's decision."""
-    row = code % coding.slots * coding.outcomes
-    index = row | word % coding.outcomes
-    own_table = lax.iota(jnp.uint32, len(drawn)) * coding.size
-    entry = look_up(drawn.ravel(), own_table + index)
-    if held is not None:
+    """The next move in each lane, given the last one and the design's decision.
+
+    The first `drawing` tables draw an arm: one for all lanes, or one each. Any others hold one.
+    """
+    table = lax.iota(jnp.int32, drawing)
+    if len(tables) > drawing:
         arm = jnp.where(decision == HOLD, coding.arm(code), decision % coding.num_arms)
-        held_entry = look_up(held.ravel(), arm.astype(jnp.uint32) * coding.size + index)
-        entry = jnp.where(decision == DRAW, entry, held_entry)
-    return row | draw(entry, word, coding.outcomes)
+        table = jnp.where(decision == DRAW, table, drawing + arm)
+    row = code % coding.slots * coding.outcomes
+    index = table.astype(jnp.uint32) * coding.size + (row | word % coding.outcomes)
+    return row | draw(look_up(tables.ravel(), index), word, coding.outcomes)

@@ -21,17 +21,25 @@ from ._random import Stream
 from ._sampler import Coding, fused_table, held_tables
 
 
+class Plan(NamedTuple):
+    """A design as it will run on one model for one horizon, and its first table."""
+
+    design: Design
+    policy: Float[Array, "A S"]
+
+
 class Setup(NamedTuple):
     """What all replications share. `drawn`, `held` and `start` are alias tables."""
 
     model: Model
+    design: Design
     policy: Float[Array, "A S"]
+    transitions: Float[Array, "A S S"]
     drawn: UInt32[Array, " codes"]
     held: UInt32[Array, "A codes"] | None
     start: UInt32[Array, " slots"]
     noisy: NoisyEdges
     stream: Stream
-    steps: Int[Array, ""]
     status: Int[Array, ""]
 
     @property
@@ -39,31 +47,37 @@ class Setup(NamedTuple):
         return Coding(*self.policy.shape)
 
 
-def prepare(
-    key: PRNGKeyArray, model: Model, design: Design, steps: Any, start: Any
-) -> tuple[Setup, Design, Float[Array, "A S"]]:
-    """The shared tables, the design as planned for this run, and each arm's stationary law."""
+def check_key(key: Any) -> None:
     if not isinstance(key, jax.Array | np.ndarray):
         raise TypeError(f"key must be a JAX random key, such as jax.random.key(0), not {key!r}.")
+
+
+def make_plan(model: Model, design: Design, steps: Any) -> Plan:
     check_model(model)
     if not isinstance(design, Design):
         raise TypeError(f"design must be a design, such as designs.Bernoulli(), not {design!r}.")
-    steps = as_count(steps, "steps")
-    start = _as_law(start, model)
     design = design.plan(model, steps)
     policy = as_policy(design.init(model, steps), model)
-    stationary, solved = _stationary_laws(model)
-    setup = _build(key, model, policy, steps, stationary, solved, start)
-    raise_on_failure(setup.status, "The model")
-    if type(design).decide is not Design.decide:
-        setup = setup._replace(held=_held_tables(model))
-    elif not adapts(design):
+    if not (_has_rule(design) or adapts(design)):
         # All such designs then share one compilation.
         design = Markov(policy)
-    return setup, design, stationary
+    return Plan(design, policy if is_eager(steps) else jnp.where(steps > 0, policy, jnp.nan))
 
 
-def _as_law(start: Any, model: Model) -> Array | None:
+def prepare(
+    key: PRNGKeyArray, model: Model, plan: Plan, start: Any
+) -> tuple[Setup, Float[Array, "A S"]]:
+    """The shared tables, and each arm's stationary law."""
+    check_key(key)
+    stationary, solved = _stationary_laws(model)
+    setup = _build(key, model, plan.policy, stationary, solved, as_law(start, model))
+    raise_on_failure(setup.status, "The model")
+    held = _held_tables(setup.transitions) if _has_rule(plan.design) else None
+    return setup._replace(design=plan.design, held=held), stationary
+
+
+def as_law(start: Any, model: Model) -> Array | None:
+    """The distribution of the first state, unless it is left to the model."""
     if start is None:
         return None
     law = as_numbers(start, "start")
@@ -77,41 +91,40 @@ def _as_law(start: Any, model: Model) -> Array | None:
     return jnp.asarray(law, model.transitions.dtype)
 
 
+def _has_rule(design: Design) -> bool:
+    return type(design).decide is not Design.decide
+
+
 @jax.jit
 def _stationary_laws(model: Model) -> tuple[Array, Array]:
     arms = jax.vmap(excursions)(arm_transitions(model))
     return arms.stationary, first_failure(*arms.status)
 
 
-@jax.jit
-def _held_tables(model: Model) -> Array:
-    return held_tables(arm_transitions(model))
+_held_tables = jax.jit(held_tables)
 
 
 @jax.jit
 def _build(
-    key: Array,
-    model: Model,
-    policy: Array,
-    steps: Array,
-    stationary: Array,
-    solved: Array,
-    start: Array | None,
+    key: Array, model: Model, policy: Array, stationary: Array, solved: Array, start: Array | None
 ) -> Setup:
-    transitions, policy = arm_transitions(model), normalised_policy(policy)
     law = stationary[0] if start is None else normalised(start[None])[0]
-    numbers = transitions, policy, law, model.rewards, jnp.sqrt(model.reward_variance)
-    valid = jnp.stack([jnp.isfinite(array).all() for array in numbers]).all() & (steps > 0)
+    chances = arm_transitions(model), normalised_policy(policy).T, law
+    numbers = *chances, model.rewards, jnp.sqrt(model.reward_variance)
+    valid = jnp.stack([jnp.isfinite(array).all() for array in numbers]).all()
+    # Tables built from NaN would hold indices out of range.
+    transitions, by_state, law = (jnp.where(valid, each, 1 / each.shape[-1]) for each in chances)
+    policy = by_state.T
     slots = max(Coding(*policy.shape).slots, 2)
     return Setup(
         model,
+        Markov(policy),
         policy,
+        transitions,
         drawn=fused_table(transitions, policy),
         held=None,
         start=alias_table(jnp.pad(law, (0, slots - len(law)))),
         noisy=noisy_edges(model),
         stream=Stream.from_key(key),
-        # Tables built from NaN hold indices out of range, so no step may use them.
-        steps=jnp.where(valid, steps, 0).astype(jnp.int32),
         status=first_failure(require(valid, Status.INVALID_INPUT), solved),
     )

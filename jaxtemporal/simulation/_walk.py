@@ -4,126 +4,163 @@ A block's random words are drawn at once, its moves are made one step at a time,
 counted in one scatter. Arrays of a block are (steps, lanes), the layout that XLA vectorises.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from .._arrays import add_up
 from ..designs._contract import DRAW, HOLD, Design
-from ..markov._block import Block
+from ..estimators._contract import Estimator
+from ..markov._block import BLOCK, Block, latest
 from ..markov._model import by_edge
-from ._alias import draw
-from ._random import Purpose, Stream
+from ._random import Purpose, Stream, to_normal
+from ._readers import read
 from ._sampler import advance, look_up
 from ._setup import Setup
 
-BLOCK = 64
-
 
 class Walk(NamedTuple):
-    """Where the lanes stand between blocks. What all lanes share has a lane axis of length 1."""
+    """Where the lanes stand between blocks. What all lanes share has a lane axis of length 1.
+
+    Attributes:
+        designs: each lane's own design, if they can differ.
+        counts: moves by their code, or only by state and arm if nothing needs a tally.
+        noise: if a tally must hold the very rewards that were read, its sums by code.
+        accumulators: one for each estimator that reads the steps.
+    """
 
     streams: Stream
+    designs: Design | None
     policies: Float[Array, "#lanes A S"]
     tables: UInt32[Array, "#lanes codes"]
     code: UInt32[Array, " lanes"]
     window: Int[Array, " #lanes"]
     propensity: Float[Array, " lanes"]
-    accumulators: Any
-
-
-def begin(setup: Setup, design: Design, streams: Stream, accumulators: Any) -> Walk:
-    """Each lane in its first state."""
-    word, slots = streams.branch(Purpose.START).words(0), len(setup.start)
-    code = draw(look_up(setup.start, word % slots), word, slots)
-    decision = _decide(design, jnp.zeros(1, jnp.int32), setup.coding.next_state(code))
-    window, propensity = jnp.zeros_like(decision), jnp.ones(len(code), setup.policy.dtype)
-    tables = setup.policy[None], setup.drawn[None]
-    return Walk(streams, *tables, code, window, propensity, accumulators)
+    counts: Int[Array, "lanes counters"]
+    noise: tuple[Float[Array, "lanes codes"], ...]
+    accumulators: tuple[Any, ...]
 
 
 def take_steps(
     setup: Setup,
-    design: Design,
-    update: Callable[[Any, Block], Any] | None,
+    readers: tuple[Estimator, ...],
+    noisy: Bool[Array, ""],
     walk: Walk,
     start: Array,
     stop: Array,
-) -> tuple[Walk, Int[Array, "lanes S outcomes"]]:
-    """Take steps `start` to `stop − 1` under fixed tables, and count their moves.
-
-    Blocks are spelled out only if there is an `update` to read them.
-    """
-    coding, lanes = setup.coding, len(walk.code)
-    own_counts = lax.iota(jnp.uint32, lanes)[None] * coding.size
+) -> Walk:
+    """Take steps `start` to `stop − 1` under fixed tables. Blocks are formed only for readers."""
+    coding, designs = setup.coding, walk.designs
     moves = walk.streams.branch(Purpose.MOVES)
+    tables = walk.tables if setup.held is None else jnp.concatenate([walk.tables, setup.held])
 
-    def move(code: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
-        step, word = now
-        decision = _decide(design, step, coding.next_state(code))
-        code = advance(coding, walk.tables, setup.held, code, decision, word)
+    def move(code: Array, now: tuple[Array, Array, Array | None]) -> tuple[Array, Array]:
+        step, word, decision = now
+        if decision is None:
+            decision = decide(setup, designs, step, coding.next_state(code))
+        code = advance(coding, tables, len(walk.tables), code, decision, word)
         return code, code
 
-    def run_block(index: Array, carry: tuple[Walk, Array]) -> tuple[Walk, Array]:
-        walk, counts = carry
+    def run_block(index: Array, walk: Walk) -> Walk:
         step = start + index * BLOCK + jnp.arange(BLOCK, dtype=jnp.int32)[:, None]
         valid, last = step < stop, jnp.minimum(stop - step[0, 0], BLOCK) - 1
-        _, codes = lax.scan(move, walk.code, (step, moves.words(step)))
-        counts = counts.at[(own_counts + codes).ravel()].add(
-            jnp.broadcast_to(valid, codes.shape).ravel().astype(counts.dtype),
-            mode="promise_in_bounds",
-            wrap_negative_indices=False,
-        )
-        if update is not None:
-            block = _spell_out(setup, design, walk, step, codes, valid)
+        shared = decide(setup, designs, step, coding.next_state(walk.code)[None])
+        is_shared = shared.shape[1] < len(walk.code)
+        _, codes = lax.scan(move, walk.code, (step, moves.words(step), shared if is_shared else None))
+        counters = codes // (coding.size // walk.counts.shape[1])
+        counts = _scatter(walk.counts, counters, valid, 1)
+        if readers:
+            reward, noise = _draw_rewards(setup, noisy, walk, step, codes, valid)
+            block, propensity = _spell_out(setup, walk, step, codes, reward, valid)
             walk = walk._replace(
                 window=block.window[last],
-                propensity=block.propensity[last],
-                accumulators=_in_each_lane(update, walk.accumulators, block),
+                propensity=propensity,
+                noise=noise,
+                accumulators=tuple(map(read, readers, walk.accumulators, [block] * len(readers))),
             )
-        return walk._replace(code=codes[last]), counts
+        return walk._replace(code=codes[last], counts=counts)
 
-    blocks = (stop - start - 1) // BLOCK + 1
-    counts = jnp.zeros(lanes * coding.size, jnp.int32)
-    end, counts = lax.fori_loop(jnp.int32(0), blocks, run_block, (walk, counts))
-    return end, counts.reshape(lanes, coding.num_states, coding.outcomes)
+    return lax.fori_loop(jnp.int32(0), (stop - start - 1) // BLOCK + 1, run_block, walk)
 
 
-def _decide(design: Design, step: Array, state: Array) -> Array:
+def decide(setup: Setup, designs: Design | None, step: Array, state: Array) -> Array:
     """A rule that ignores the state gives one decision for all lanes, which saves their work."""
-    decision = jnp.asarray(design.decide(step, state), jnp.int32)
+    if designs is None:
+        decision = setup.design.decide(step, state)
+    else:
+        in_lanes = jax.vmap(type(designs).decide, (0, -1, -1), -1)
+        decision = in_lanes(designs, jnp.broadcast_to(step, state.shape), state)
+    decision = jnp.asarray(decision, jnp.int32)
     return jnp.where((step == 0) & (decision == HOLD), DRAW, decision)
 
 
+def _scatter(sums: Array, counters: UInt32[Array, "T lanes"], valid: Array, terms: Any) -> Array:
+    """Add terms to each lane's own sums. XLA vectorises the indices only if they are made flat."""
+    lanes, size = sums.shape
+    position = lax.iota(jnp.uint32, counters.size)
+    index = position % lanes * size + counters.ravel()
+    index = jnp.where(position < lanes * valid.sum(dtype=jnp.uint32), index, sums.size)
+    flat = sums.ravel().at[index].add(terms, mode="drop", wrap_negative_indices=False)
+    return flat.reshape(sums.shape)
+
+
+def _draw_rewards(
+    setup: Setup, noisy: Array, walk: Walk, step: Array, codes: Array, valid: Array
+) -> tuple[Array, tuple[Array, ...]]:
+    """The block's rewards, and the walk's sums of noise with theirs added."""
+    means, deviations = (
+        setup.coding.by_code(by_edge(values)).ravel()
+        for values in (setup.model.rewards, jnp.sqrt(setup.model.reward_variance))
+    )
+    # Fused with the normals that are made of them, the words would take twice as long.
+    stream = walk.streams.branch(Purpose.STEP_NOISE)
+    words = lax.cond(noisy, lambda: stream.words(step), lambda: jnp.zeros_like(codes))
+
+    def with_noise(sums: tuple[Array, ...]) -> tuple[Array, tuple[Array, ...]]:
+        normal = to_normal(words).astype(means.dtype)
+        terms = zip(sums, (normal.ravel(), normal.ravel() ** 2 - 1), strict=False)
+        sums = tuple(_scatter(each, codes, valid, term) for each, term in terms)
+        return look_up(means, codes) + look_up(deviations, codes) * normal, sums
+
+    return lax.cond(noisy, with_noise, lambda sums: (look_up(means, codes), sums), walk.noise)
+
+
 def _spell_out(
-    setup: Setup, design: Design, walk: Walk, step: Array, codes: Array, valid: Array
-) -> Block:
-    """The block of these moves. XLA drops the fields that the estimator does not read."""
+    setup: Setup, walk: Walk, step: Array, codes: Array, reward: Array, valid: Array
+) -> tuple[Block, Array]:
+    """The block of these moves, and its last propensity. XLA drops what no estimator reads."""
     coding = setup.coding
     state, arm = coding.state(codes), coding.arm(codes)
+    decision = decide(setup, walk.designs, step, state)
+    window = step if setup.held is None else latest(walk.window, decision != HOLD, step)
 
-    def of_each_move(values: Array) -> Array:
-        return look_up(coding.by_code(by_edge(values)).ravel(), codes)
+    def propensity(window: Array) -> Array:
+        opening = jnp.maximum(window - step[:1], 0)
+        code = codes if window is step else _at_steps(codes, opening)
+        chance = _chance(walk.policies, coding.arm(code), coding.state(code))
+        drawn = decide(setup, walk.designs, window, coding.state(code)) == DRAW
+        return jnp.where(window < step[:1], walk.propensity[None], jnp.where(drawn, chance, 1))
 
-    stream, silence = walk.streams.branch(Purpose.STEP_NOISE), jnp.zeros(codes.shape, jnp.float32)
-    noise = lax.cond(setup.noisy.total > 0, lambda: stream.normal(step), lambda: silence)
-    deviation = of_each_move(jnp.sqrt(setup.model.reward_variance))
-    reward = of_each_move(setup.model.rewards) + deviation * noise.astype(deviation.dtype)
-
-    decision = _decide(design, step, state)
-    window = lax.associative_scan(jnp.maximum, jnp.where(decision == HOLD, walk.window[None], step))
-    own_policy = jnp.arange(len(walk.policies))[None]
-    chance = jnp.where(decision == DRAW, walk.policies[own_policy, arm, state], 1)
-    at_opening = jnp.take_along_axis(chance, jnp.maximum(window - step[:1], 0), axis=0)
-    propensity = jnp.where(window < step[:1], walk.propensity[None], at_opening)
-    return Block(step, state, arm, propensity, reward, coding.next_state(codes), window, valid)
+    next_state = coding.next_state(codes)
+    block = Block(step, state, arm, propensity(window), reward, next_state, window, valid)
+    return block, propensity(block.last(window)[None])[0]
 
 
-def _in_each_lane(update: Callable[[Any, Block], Any], accumulators: Any, block: Block) -> Any:
-    """Fields that the lanes share stay unbatched, so that work on them is done once."""
-    axes = jax.tree.map(lambda field: None if field.shape[1] == 1 else 1, block)
-    fields = jax.tree.map(lambda field: field[:, 0] if field.shape[1] == 1 else field, block)
-    return jax.vmap(update, (0, axes))(accumulators, fields)
+def _at_steps(values: Array, rows: Int[Array, "n #lanes"]) -> Array:
+    if rows.shape[1] == 1:
+        return look_up(values, rows[:, 0])
+    return look_up(values.ravel(), rows * rows.shape[1] + lax.broadcasted_iota(rows.dtype, rows.shape, 1))
+
+
+def _chance(policies: Float[Array, "#lanes A S"], arm: Array, state: Array) -> Array:
+    """Most tables ignore the state, and choosing among a few numbers is quicker than a gather."""
+    lanes, arms, states = policies.shape
+    own = jnp.arange(lanes, dtype=arm.dtype)[None] * arms
+    return lax.cond(
+        (policies == policies[..., :1]).all() if lanes == 1 else False,
+        lambda: add_up(jnp.where(arm == each, policies[0, each, 0], 0) for each in range(arms)),
+        lambda: look_up(policies.ravel(), (own + arm) * states + state),
+    )

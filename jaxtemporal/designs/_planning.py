@@ -1,0 +1,32 @@
+"""What designs that plan, before the run or during it, have in common."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+from ..markov._model import Model
+
+_FIRST_REFIT = 256
+
+
+def known_model(given: Model | None, simulated: Model) -> Model:
+    """The model to plan on."""
+    known = simulated if given is None else given
+    if known.transitions.shape != simulated.transitions.shape:
+        raise ValueError(
+            f"The design plans on {known.num_arms} arms and {known.num_states} states, but the "
+            f"simulated model has {simulated.num_arms} and {simulated.num_states}. For a fit, pass "
+            "num_states and num_arms to Tally.from_path."
+        )
+    return known
+
+
+def explore(policy: Float[Array, "A S"], visits: Array, strength: ArrayLike) -> Float[Array, "A S"]:
+    """In a state with so many visits, make a share strength / √visits of the draws uniform."""
+    uniform = jnp.minimum(strength / jnp.sqrt(visits), 1)[None]
+    return (1 - uniform) * policy + uniform / len(policy)
+
+
+def next_refit(step: Array, growth: ArrayLike) -> Array:
+    """The step by which the run has grown by this factor."""
+    grown = step.astype(jnp.float32) * jnp.float32(growth)
+    return jnp.clip(grown, _FIRST_REFIT, 2.1e9).astype(jnp.int32)

@@ -1,0 +1,158 @@
+"""Designs that change arm only in one state, so that the plain sample average is consistent.
+
+Cycles from that state are independent. With a share q(a) of the time on arm a, the average has
+variance Σ σ̄²(a) / q(a), which is least for q ∝ σ̄. A cycle lasts 1/π(a, state) steps on average,
+so the best chance of starting one on arm a is proportional to σ̄(a) π(a, state).
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from .._arrays import as_count, ratio
+from .._status import first_failure, is_eager, nan_on_failure, raise_on_failure
+from ..estimators._cycle_average import CycleAverage, Cycles
+from ..markov._model import Model, check_model, solve_arms
+from ..markov._tally import Tally
+from ._contract import DRAW, HOLD, Design, StatefulDesign
+from ._planning import known_model, next_refit
+
+# An online run starts with a coin, in whose steps it finds its first state.
+_NOWHERE = -1
+
+
+class Regenerative(Design):
+    """Draw the arm on each visit to one state, with the chances that suit the sample average best.
+
+    Args:
+        state: where the arm may change. By default, the state that the arms return to soonest.
+        model: the model to plan on, such as a pilot's fit. By default, the one simulated.
+    """
+
+    state: Any
+    model: Model | None
+
+    def __init__(self, state: ArrayLike | None = None, *, model: Model | None = None) -> None:
+        if model is not None:
+            check_model(model)
+        self.state = None if state is None else as_count(state, "state", least=0)
+        self.model = model
+
+    def plan(self, model: Model, steps: ArrayLike) -> Design:
+        _check_state(self.state, model)
+        planned, returns, status = _plan(known_model(self.model, model), self.state)
+        raise_on_failure(status, "The regenerative design")
+        if is_eager(returns, steps) and np.min(returns) * steps < 1:
+            which = "Even the best choice, state" if self.state is None else "State"
+            raise ValueError(
+                f"{which} {planned.state}, holds only {np.min(returns):.2g} of arm "
+                f"{np.argmin(returns)}'s time, so {steps:,} steps would hardly finish a cycle. "
+                "A regenerative design needs a state that every arm often returns to."
+            )
+        return planned
+
+    def init(self, model: Model, steps: ArrayLike) -> Float[Array, "A S"]:
+        return self.plan(model, steps).init(model, steps)
+
+
+class OnlineRegenerative(Design):
+    """`Regenerative` with no model: it learns σ̄ from its cycles, and π from its visits.
+
+    It starts with 256 coin flips, and revises its choices whenever the run has doubled in length.
+
+    Args:
+        state: where the arm may change. By default it learns that too.
+    """
+
+    state: Any
+
+    def __init__(self, state: ArrayLike | None = None) -> None:
+        self.state = None if state is None else as_count(state, "state", least=0)
+
+    def plan(self, model: Model, steps: ArrayLike) -> Design:
+        _check_state(self.state, model)
+        chances = jnp.full(model.num_arms, 1 / model.num_arms, model.transitions.dtype)
+        first = _NOWHERE if self.state is None else self.state
+        return _Learning(jnp.int32(first), chances, jnp.int32(0), self.state)
+
+    def init(self, model: Model, steps: ArrayLike) -> Float[Array, "A S"]:
+        return self.plan(model, steps).init(model, steps)
+
+
+class _Cycling(Design):
+    state: Int[Array, ""]
+    chances: Float[Array, " A"]
+
+    def init(self, model: Model, steps: ArrayLike) -> Float[Array, "A S"]:
+        return self.chances[:, None].repeat(model.num_states, axis=1)
+
+    def decide(self, step: Array, state: Array) -> Array:
+        return jnp.where(state == self.state, DRAW, HOLD)
+
+
+class _Learning(_Cycling, StatefulDesign):
+    revised_at: Int[Array, ""]
+    given_state: Any
+
+    @property
+    def observer(self) -> CycleAverage:
+        return CycleAverage()
+
+    def decide(self, step: Array, state: Array) -> Array:
+        if self.given_state is not None:
+            return super().decide(step, state)
+        # A revision also ends the cycle, in case its arm would never have come back.
+        anywhere = (self.state == _NOWHERE) | (step == self.revised_at)
+        return jnp.where(anywhere, DRAW, super().decide(step, state))
+
+    def next_update(self, step: Array) -> Array:
+        return next_refit(step, 2)
+
+    def revise(self, tally: Tally, observed: Cycles) -> "_Learning":
+        visits = tally.visits.astype(self.chances.dtype)
+        # One imaginary visit keeps a chance for an arm that has not yet come back.
+        returns = (visits + 1 / visits.shape[1]) / (visits.sum(axis=1, keepdims=True) + 1)
+        state = _soonest(returns) if self.given_state is None else self.state
+        cycles = observed.closed()
+        variances = ratio(cycles.excess_squared, cycles.length.astype(visits.dtype))
+        # Few cycles say little about their variance, so they leave the time evenly shared.
+        doubt = jnp.where(cycles.length > 0, jnp.sqrt(cycles.squared_shares), 1).max()
+        shares = (1 - doubt) * _best_shares(variances) + doubt / len(visits)
+        chances = shares * returns[:, state]
+        steps = tally.visits.sum(dtype=jnp.int32)
+        return _Learning(state, chances / chances.sum(), steps, self.given_state)
+
+    def update(self, probabilities: Float[Array, "A S"], tally: Tally) -> Float[Array, "A S"]:
+        return jnp.broadcast_to(self.chances[:, None], probabilities.shape)
+
+
+def _check_state(state: Any, model: Model) -> None:
+    if state is not None:
+        as_count(state, "state", 0, model.num_states - 1)
+
+
+@jax.jit
+def _plan(model: Model, state: Array | None) -> tuple[_Cycling, Array, Array]:
+    """The design, each arm's share of time in its state, and a status."""
+    arms, _ = solve_arms(model)
+    state = _soonest(arms.stationary) if state is None else jnp.int32(state)
+    returns = arms.stationary.at[:, state].get(mode="fill", wrap_negative_indices=False)
+    # Even an arm with no noise needs some cycles.
+    chances = jnp.maximum(_best_shares(arms.variance), 0.01) * returns
+    status = first_failure(*arms.status)
+    chances = jnp.where(returns.all(), chances / chances.sum(), jnp.nan)
+    return _Cycling(state, nan_on_failure(status, chances)), returns, status
+
+
+def _soonest(returns: Float[Array, "A S"]) -> Int[Array, ""]:
+    """The state whose cycles are shortest, summed over the arms."""
+    return (1 / returns).sum(axis=0).argmin().astype(jnp.int32)
+
+
+def _best_shares(variances: Float[Array, " A"]) -> Float[Array, " A"]:
+    """Each arm's share of the time. The control enters every effect."""
+    deviations = jnp.sqrt(variances.at[0].multiply(len(variances) - 1))
+    return jnp.where(deviations.any(), deviations / deviations.sum(), 1 / len(deviations))

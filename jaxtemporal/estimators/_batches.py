@@ -1,0 +1,98 @@
+"""Sums over 20 to 40 consecutive batches of whole windows, and the interval that they give.
+
+Neighbouring steps and windows are correlated, but long batches hardly are. A run's length is not
+known in advance, so as it grows, batches double in length by merging with their neighbours.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from .._arrays import ratio
+from .._status import Status, require
+from ..markov._block import Block
+from ..markov._lanes import fused_sum
+from ..markov._model import against_control
+from ._contract import Estimate
+from ._student import student_quantile
+
+_BATCHES = 40
+
+
+class Batches(NamedTuple):
+    """Several tables of sums, each with a row for every batch of 2^doublings steps."""
+
+    sums: tuple[Float[Array, "batches columns *lanes"], ...]
+    doublings: Int[Array, "*lanes"]
+
+    @staticmethod
+    def empty(*tables: tuple[int, Any]) -> "Batches":
+        """Takes each table's number of columns and dtype."""
+        sums = tuple(jnp.zeros((_BATCHES, columns), dtype) for columns, dtype in tables)
+        return Batches(sums, jnp.int32(0))
+
+    def add(self, block: Block, terms: Sequence[Array], shortest: ArrayLike = 1) -> "Batches":
+        """Add a block in lanes, given each table's terms. A table of one column takes all arms."""
+        first, last = block.step[0, 0], block.last(block.step)[0]
+        least = _bits(shortest - 1)
+        before, after = (jnp.maximum(_bits(step // _BATCHES), least) for step in (first - 1, last))
+
+        def merge(sums: Array) -> Array:
+            merged = jnp.arange(_BATCHES, dtype=after.dtype) >> (after - before)
+            return jax.ops.segment_sum(sums, merged, _BATCHES)
+
+        def add_batch(carry: tuple[tuple, Array]) -> tuple[tuple, Array]:
+            tables, batch = carry
+            inside = block.valid & (block.window >> after == batch[None])
+            owner = jnp.where(inside, block.arm, -1)
+            tables = tuple(
+                _add_row(sums, batch, values, [inside] if sums.shape[1] == 1 else [owner == arm for arm in range(sums.shape[1])])
+                for sums, values in zip(tables, terms, strict=True)
+            )
+            return tables, jnp.maximum(batch + 1, first >> after)
+
+        grows = _bits(last // _BATCHES) > _bits((first - 1) // _BATCHES)
+        sums = lax.cond(grows, lambda: tuple(map(merge, self.sums)), lambda: self.sums)
+        # Nearly every block lies in one batch, or ends a window from an earlier one.
+        start = add_batch((sums, block.window[0] >> after))
+        final = block.last(block.window) >> after
+        sums, _ = lax.while_loop(lambda carry: (carry[1] <= final).any(), add_batch, start)
+        return Batches(sums, jnp.full_like(self.doublings, after))
+
+
+def compare_ratios(
+    totals: Float[Array, "batches A"], weights: Float[Array, "batches A"], inflation: ArrayLike = 1
+) -> Estimate:
+    """Each arm's total over its weight, less arm 0's, with the variance times `inflation`."""
+    weight = weights.sum(axis=0, keepdims=True)
+    means, shares = ratio(totals.sum(axis=0, keepdims=True), weight), ratio(weights, weight)
+    # A batch pulls the mean towards itself; dividing by √(1 − share) undoes that.
+    influence = ratio(totals - weights * means, weight * jnp.sqrt(1 - shares))
+    variance = ((influence - influence[:, :1]) ** 2).sum(axis=0) * inflation
+    alone = (shares == 1).any(axis=0) | jnp.isinf(inflation)
+    error = jnp.where(alone | alone[0], jnp.inf, jnp.sqrt(variance))
+    used = (shares.sum(axis=1) > 0).sum(dtype=shares.dtype)
+    return Estimate.with_interval(
+        against_control(means[0] - means[0, 0]),
+        against_control(error),
+        require((weight > 0).all(), Status.NOT_IDENTIFIED),
+        against_control(student_quantile((shares**2).sum(axis=0), used - 1)),
+    )
+
+
+def _add_row(sums: Array, batch: Int[Array, " #lanes"], values: Array, masks: list[Array]) -> Array:
+    columns = (fused_sum(jnp.where(mask, values, 0), 0) for mask in masks)
+    row = jnp.stack([jnp.broadcast_to(column, sums.shape[2:]) for column in columns])
+    if len(batch) == 1:
+        return sums.at[batch[0]].add(row, mode="drop")
+    column, lane = jnp.indices(row.shape, jnp.int32, sparse=True)
+    return sums.at[batch[None], column, lane].add(row, mode="drop")
+
+
+def _bits(number: ArrayLike) -> Array:
+    """The least k for which 2^k exceeds the number."""
+    return 32 - lax.clz(jnp.maximum(number, 0).astype(jnp.int32))

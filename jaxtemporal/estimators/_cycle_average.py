@@ -1,0 +1,112 @@
+"""The sample average of a regenerative design, with the interval that its cycles give."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from .._arrays import ratio
+from .._status import Status, require
+from ..markov._block import Block, previous
+from ..markov._model import against_control
+from ._contract import Estimate, LaneEstimator, RunShape
+from ._student import student_quantile
+
+
+class Cycles(NamedTuple):
+    """Sums over each arm's finished cycles, of length τ and reward Y, with Z = Y − mean · τ.
+
+    Rewards are measured from the first one, `origin`. The last three fields are the open cycle.
+    """
+
+    mean: Float[Array, "A *lanes"]
+    length: Int[Array, "A *lanes"]
+    length_squared: Float[Array, "A *lanes"]
+    length_by_excess: Float[Array, "A *lanes"]
+    excess_squared: Float[Array, "A *lanes"]
+    origin: Float[Array, "*lanes"]
+    open_arm: Int[Array, "*lanes"]
+    open_length: Int[Array, "*lanes"]
+    open_reward: Float[Array, "*lanes"]
+
+    def add(self, arm: Array, opens: Array, length: Array, reward: Array) -> "Cycles":
+        """Add steps along a first axis: each first closes the open cycle, if it `opens` another.
+
+        `arm` and `length` are those of the open cycle as the step finds it.
+        """
+        kind, arms = (
+            lax.broadcasted_iota(arm.dtype, (5, *self.mean.shape), axis) for axis in (0, 1)
+        )
+
+        def take(carry: tuple[Array, Array], now: tuple[Array, ...]) -> tuple[tuple, None]:
+            (sums, earned), (closing, time, reward) = carry, now
+            time, excess = time[None, None], (earned[None] - self.mean * time[None])[None]
+            # τ, τ², τZ, Z and Z², spelled so that XLA adds them all in one pass.
+            terms = jnp.where(kind < 3, time, excess)
+            terms *= jnp.where(kind % 3 == 0, 1, jnp.where(kind == 1, time, excess))
+            sums += jnp.where(closing[None, None] == arms, terms, 0)
+            return (sums, jnp.where(closing >= 0, 0, earned) + reward), None
+
+        steps = jnp.where(opens, arm, -1), length.astype(reward.dtype), reward
+        (sums, earned), _ = lax.scan(take, (jnp.zeros(kind.shape, reward.dtype), self.open_reward), steps)
+        total = self.length + sums[0].astype(jnp.int32)
+        squared, mixed = self.length_squared + sums[1], self.length_by_excess + sums[2]
+        # Moving the sums to the new mean keeps them small, where raw squares would cancel.
+        shift = ratio(sums[3], total.astype(sums.dtype))
+        spread = self.excess_squared + sums[4] - shift * (2 * mixed - shift * squared)
+        return self._replace(
+            mean=self.mean + shift,
+            length=total,
+            length_squared=squared,
+            length_by_excess=mixed - shift * squared,
+            excess_squared=jnp.maximum(spread, 0),
+            open_reward=earned,
+        )
+
+    def closed(self) -> "Cycles":
+        """With the open cycle counted as if it ended now."""
+        nothing = jnp.zeros_like(self.origin)[None]
+        return self.add(self.open_arm[None], nothing == 0, self.open_length[None], nothing)
+
+    @property
+    def squared_shares(self) -> Float[Array, " A"]:
+        """One over the number of cycles that each arm in effect has."""
+        return ratio(self.length_squared, self.length.astype(self.mean.dtype) ** 2)
+
+
+class CycleAverage(LaneEstimator):
+    """The estimate of `SampleAverage()`, with an interval that treats windows as independent.
+
+    That is exact when every window starts in one state, as under `Regenerative`. An arm's mean then
+    has variance Σ (Y − ατ)² / (Σ τ)², over its cycles' rewards Y and lengths τ. The interval is
+    infinite if an arm has only one cycle.
+    """
+
+    def init(self, shape: RunShape) -> Cycles:
+        zeros = jnp.zeros(shape.num_arms, shape.dtype)
+        sums = zeros, zeros.astype(jnp.int32), zeros, zeros, zeros
+        return Cycles(*sums, zeros[0], jnp.int32(-1), jnp.int32(0), zeros[0])
+
+    def update_lanes(self, accumulators: Cycles, block: Block) -> Cycles:
+        cycles, length = accumulators, block.step + 1 - block.window
+        origin = jnp.where(block.step[0] == 0, block.reward[0], cycles.origin)
+        length = jnp.broadcast_to(length, block.arm.shape)
+        cycles = cycles.add(
+            previous(cycles.open_arm, block.arm),
+            block.valid & (block.window == block.step),
+            previous(cycles.open_length, length),
+            jnp.where(block.valid, block.reward - origin[None], 0),
+        )
+        return cycles._replace(origin=origin, open_arm=block.last(block.arm), open_length=block.last(length))
+
+    def finish(self, accumulator: Cycles) -> Estimate:
+        cycles = accumulator.closed()
+        shares, steps = cycles.squared_shares, cycles.length.astype(cycles.mean.dtype)
+        variance = jnp.where(shares < 1, cycles.excess_squared / steps**2 / (1 - shares), jnp.inf)
+        return Estimate.with_interval(
+            against_control(cycles.mean - cycles.mean[0]),
+            against_control(jnp.sqrt(variance + variance[0])),
+            require((steps > 0).all(), Status.NOT_IDENTIFIED),
+            against_control(student_quantile(shares)),
+        )

@@ -1,0 +1,83 @@
+"""The slope of the long-run reward in the chance of treatment, at a fair coin."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._arrays import add_up, matmul
+from .._status import Status, first_failure, raise_on_failure, require
+from ..markov._excursions import excursions
+from ..markov._fit import DEFAULT_PRIOR, check_every_arm_ran, fit, well_supported
+from ..markov._lanes import row_sums
+from ..markov._model import Model, check_model
+from ..markov._tally import Tally
+from ._contract import Estimate, TallyEstimator
+
+_by_cell = jax.vmap(row_sums)
+
+
+class DifferencesInQ(TallyEstimator):
+    """The estimator of Farias, Li, Peng and Zheng: ρ·(r(1) − r(0) + (P(1) − P(0)) g).
+
+    ρ and g are the stationary law and potential of the fitted chains mixed half and half, whatever
+    design ran; a fair coin suits it best. With more arms, each is mixed with arm 0.
+
+    Its bias is of third order in the arms' difference, and it never has to guess where one arm
+    alone would go. The standard error is by the delta method, and measures noise alone.
+    """
+
+    def finish(self, accumulator: Tally) -> Estimate:
+        check_every_arm_ran(accumulator)
+        estimate = _estimate(accumulator)
+        raise_on_failure(estimate.status, "Differences-in-Q")
+        return estimate
+
+
+@jax.jit
+def _estimate(tally: Tally) -> Estimate:
+    model = fit(tally)
+    check_model(model)
+
+    def against_control(arm: Array) -> tuple[Array, Array, Array]:
+        pair = jax.tree.map(lambda leaf: jnp.stack([leaf[0], leaf[arm]]), (model, tally.visits))
+        return _slope(*pair)
+
+    if model.num_arms == 2:
+        return Estimate.with_interval(*_slope(model, tally.visits))
+    slopes, errors, statuses = jax.vmap(against_control)(jnp.arange(1, model.num_arms))
+    return Estimate.with_interval(slopes, errors, first_failure(*statuses))
+
+
+def _slope(pair: Model, counts: Array) -> tuple[Array, Array, Array]:
+    """The estimate for two arms, its standard error, and a status."""
+    moves, visits = pair.transitions, counts.astype(pair.transitions.dtype)
+    chain = excursions(add_up(moves) / 2, visits.sum(axis=0).argmax())
+    law = chain.stationary
+
+    def potential(by_state: Array) -> Array:
+        return matmul(chain.visits, by_state - matmul(law, by_state))
+
+    # Rewards are measured from one that is often paid, so that an offset costs no digits.
+    rewards = pair.rewards - matmul(law, row_sums(moves[0] * pair.rewards[0]))
+    outcomes = rewards + potential(add_up(_by_cell(moves * rewards)) / 2)[None, None]
+    control, treated = _by_cell(moves * outcomes)
+    advantage = treated - control
+
+    # A move also shifts the estimate through g, by way of ρ's slope, and through ρ itself.
+    drift = matmul(matmul(law, moves[1] - moves[0]), chain.visits)
+    law_slope = drift - drift.sum() * law
+    pull = jnp.stack([law_slope / 2 - law, law_slope / 2 + law])[..., None]
+    influence = pull * outcomes + (law[:, None] * potential(advantage)[None] / 2)[None]
+    spread = _variances(moves, influence) + _by_cell(moves * pull**2 * pair.reward_variance)
+    error = jnp.sqrt((spread / jnp.maximum(visits, 1)).sum())
+
+    supported = well_supported(jnp.stack([law, law]), visits, DEFAULT_PRIOR).all()
+    status = first_failure(
+        require(jnp.isfinite(pair.rewards).all(), Status.INVALID_INPUT),
+        require((chain.status == 0) & supported & jnp.isfinite(error), Status.NOT_IDENTIFIED),
+    )
+    return matmul(law, advantage), error, status
+
+
+def _variances(moves: Array, values: Float[Array, "2 S S"]) -> Float[Array, "2 S"]:
+    return _by_cell(moves * (values - _by_cell(moves * values)[..., None]) ** 2)

@@ -1,0 +1,110 @@
+"""Inverse-probability weights on the steps that have had one arm for long enough."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from .._arrays import as_count
+from .._status import Status, first_failure, is_eager, require
+from ..markov._block import BLOCK, Block, previous
+from ._batches import Batches, compare_ratios
+from ._contract import Estimate, LaneEstimator, RunShape
+
+_LONGEST_CARRYOVER = 1_000_000
+# Carryovers up to this share one compilation; a traced one cannot be longer.
+_LEAST_MEMORY = 1024
+_CARRYOVERS_A_BATCH = 4
+
+
+class _Sums(NamedTuple):
+    batches: Batches
+    origin: Float[Array, "*lanes"]
+    last_arm: Int[Array, "*lanes"]
+    # The current streak of one arm: one over its chance, and its length.
+    streak: Float[Array, "2 *lanes"]
+    # For each recent step, one over the chance of its streak's earlier windows.
+    recent: Float[Array, "memory *lanes"]
+    certain: Bool[Array, "*lanes"]
+
+
+class HorvitzThompson(LaneEstimator):
+    """Weight each step whose last m + 1 arms agree by one over the chance that they do.
+
+    This is the estimator of Bojinov, Simchi-Levi and Zhao. It is unbiased if an arm's effect is
+    gone after m steps, and windows are fixed in time and drawn at random. A run in which a
+    window's arm was certain is "not identified". The interval is that of `SampleAverage`, widened
+    for the windows that neighbouring batches share.
+
+    Args:
+        carryover: m, up to 1,000,000.
+        normalised: divide by each arm's sum of weights, as Hájek does. That gives up exact
+            unbiasedness for far less variance when the rewards' mean is far from zero.
+    """
+
+    carryover: Any
+    normalised: bool = eqx.field(static=True)
+    _memory: int = eqx.field(static=True, repr=False)
+
+    def __init__(self, carryover: ArrayLike, *, normalised: bool = False) -> None:
+        self.carryover = as_count(carryover, "carryover", 0, _LONGEST_CARRYOVER)
+        self.normalised = bool(normalised)
+        known = self.carryover if is_eager(carryover) else 0
+        self._memory = 1 << (max(known, _LEAST_MEMORY) - 1).bit_length()
+
+    def init(self, shape: RunShape) -> _Sums:
+        by_arm = shape.num_arms, shape.dtype
+        ones = jnp.ones(self._memory + BLOCK, shape.dtype)
+        batches = Batches.empty(by_arm, by_arm, (1, jnp.int32))
+        return _Sums(batches, ones[0], jnp.int32(-1), ones[:2], ones, jnp.bool_(False))
+
+    def update_lanes(self, accumulators: _Sums, block: Block) -> _Sums:
+        batches, origin, last_arm, streak, recent, certain = accumulators
+        lag = jnp.asarray(self.carryover, jnp.int32)
+        origin = jnp.where(block.step[0] == 0, block.reward[0], origin)
+        streaks = _follow_streaks(streak, block.arm != previous(last_arm, block.arm), block)
+        earlier, recent = _delay(streaks[:, 0] * block.propensity, recent, lag, block)
+        weight = jnp.where(streaks[:, 1] > lag.astype(origin.dtype), streaks[:, 0] / earlier, 0)
+
+        terms = weight, weight * (block.reward - origin[None]), (block.step >= lag).astype(jnp.int32)
+        batches = batches.add(block, terms, shortest=_CARRYOVERS_A_BATCH * lag)
+        if not self.normalised:
+            certain |= jnp.where(block.valid, block.propensity, 0).max(axis=0) == 1
+        return _Sums(batches, origin, block.last(block.arm), block.last(streaks), recent, certain)
+
+    def finish(self, accumulator: _Sums) -> Estimate:
+        weights, totals, steps = accumulator.batches.sums
+        lag = jnp.asarray(self.carryover, totals.dtype)
+        inflation = 1 + 2 * lag / 2 ** accumulator.batches.doublings.astype(lag.dtype)
+        if not self.normalised:
+            inflation = jnp.where(weights.any(axis=0).all(), inflation, jnp.inf)
+            totals += accumulator.origin * weights
+            weights = jnp.broadcast_to(steps.astype(weights.dtype), weights.shape)
+        status = first_failure(
+            require((lag >= 0) & (lag <= self._memory), Status.INVALID_INPUT),
+            require(~accumulator.certain, Status.NOT_IDENTIFIED),
+        )
+        return compare_ratios(totals, weights, inflation).unless(status)
+
+
+def _follow_streaks(before: Array, switched: Array, block: Block) -> Float[Array, "T 2 lanes"]:
+    """At each step, one over the chance of the streak so far, and its length."""
+    is_length = jnp.arange(2)[:, None] == 1
+
+    def extend(streak: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+        goes_on, factor = (each[None] for each in now)
+        longer = jnp.where(goes_on, streak, 0) + 1
+        streak = jnp.where(is_length, longer, jnp.where(goes_on, streak, 1) * factor)
+        return streak, streak
+
+    factors = jnp.where(block.window == block.step, 1 / block.propensity, 1)
+    return lax.scan(extend, before, (~switched, factors))[1]
+
+
+def _delay(values: Array, ring: Array, lag: Array, block: Block) -> tuple[Array, Array]:
+    """Each step's value from `lag` steps before, and the ring that keeps such values."""
+    step, length = block.step[:, 0], lag + BLOCK
+    ring = ring.at[step % length].set(values)
+    return ring[(step - lag) % length], ring

@@ -1,0 +1,138 @@
+"""Run the driver on every device and core of this host, or inside a user's own program."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Int
+
+from .._machine import fill_on_cores, jit_widely
+from ..estimators._contract import Estimate, Estimator, TallyEstimator
+from ._driver import Tile, begin, conclude_reading, conclude_tallies, count_visits, go_on, seen_by
+from ._layout import Layout
+from ._setup import Setup
+
+_AXIS = "replications"
+
+
+class Outcome(NamedTuple):
+    """Replications as they stand at one horizon, with a result for each estimator."""
+
+    estimates: list[Estimate]
+    visits: Int[Array, "*replications A S"]
+
+
+def launch(
+    setups: Sequence[Setup],
+    estimators: Sequence[Estimator],
+    horizons: Sequence[int],
+    replications: range,
+    layout: Layout,
+    progress: Callable[[int], object] | None = None,
+) -> list[Outcome]:
+    """An outcome for each horizon, in NumPy arrays with leading axes (replication, setup)."""
+    devices, lanes, stack = layout
+    noisy = np.bool_(any(np.asarray(setup.noisy.total) for setup in setups))
+    setup = setups[0]
+    if stack > 1:
+        filled = [*setups] + [setup] * (stack - len(setups))
+        setup = jax.tree.map(lambda *leaves: jax.device_put(np.stack(leaves)), *filled)
+    if len(devices) > 1:
+        everywhere = NamedSharding(_mesh(devices), PartitionSpec())
+        setup, estimators = jax.device_put((setup, estimators), everywhere)
+    compiled = functools.partial(_program, devices=devices, stacked=stack > 1)
+
+    def by_replication(leaf: Array) -> np.ndarray:
+        inner = leaf.shape[1 + (len(devices) > 1) + (stack > 1) :]
+        array = np.asarray(leaf).reshape(len(devices), stack, lanes, *inner)[:, : len(setups)]
+        return array.swapaxes(1, 2).reshape(layout.replications, len(setups), *inner)
+
+    def run(offset: int) -> list[Outcome]:
+        first = replications.start + offset + lanes * np.arange(len(devices), dtype=np.int32)
+        first = first[:, None].repeat(stack, axis=1).squeeze()
+        tile = _run_tile(compiled, setup, estimators, horizons, noisy, first, lanes)
+        return jax.tree.map(by_replication, tile)
+
+    return fill_on_cores(run, len(replications), layout.replications, progress)
+
+
+@jax.jit(static_argnums=(3, 4))
+def run_traced(
+    setup: Setup, estimator: Estimator, steps: Array, lanes: int, replications: int
+) -> Outcome:
+    """All replications in one program, a tile at a time."""
+
+    def run(first: Array) -> Outcome:
+        noisy = setup.noisy.total > 0
+        return _run_tile(functools.partial, setup, [estimator], [steps], noisy, first, lanes)[0]
+
+    tiles = lax.map(run, jnp.arange(0, replications, lanes))
+    return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[:replications], tiles)
+
+
+def _run_tile(
+    program: Callable[..., Callable[..., Any]],
+    setup: Setup,
+    estimators: Sequence[Estimator],
+    horizons: Sequence[Any],
+    noisy: Any,
+    first: Any,
+    lanes: int,
+) -> list[Outcome]:
+    """Each stage is its own program, so that none is compiled again for what it does not use."""
+    readers = tuple(each for each in estimators if not isinstance(each, TallyEstimator))
+    tile = program(begin, lanes=lanes, tallied=len(readers) < len(estimators))(setup, first, readers)
+    without_design = setup._replace(design=None, held=None)  # type: ignore[arg-type]
+    outcomes = []
+    for start, stop in zip([0, *horizons], horizons, strict=False):
+        tile, visits = program(_reach)(setup, tile, readers, noisy, start, stop)
+        accumulators = iter(tile.walk.accumulators)
+        estimates = [
+            program(conclude_tallies)(without_design, seen_by(tile), each)
+            if isinstance(each, TallyEstimator)
+            else program(conclude_reading)(None, (next(accumulators), tile.status), each)
+            for each in estimators
+        ]
+        outcomes.append(Outcome(estimates, visits))
+    return outcomes
+
+
+def _reach(setup: Setup, tile: Tile, *arguments: Any) -> tuple[Tile, Array]:
+    tile = go_on(setup, tile, *arguments)
+    return tile, count_visits(setup, seen_by(tile))
+
+
+@functools.cache
+def _program(
+    stage: Callable[..., Any], *, devices: tuple[jax.Device, ...], stacked: bool, **static: Any
+) -> Callable[..., Any]:
+    """Compile `stage(setup, own, *shared)`, where `own` differs between devices and setups."""
+
+    def on_stack(setup: Any, own: Any, shared: tuple) -> Any:
+        def run(setup: Any, own: Any) -> Any:
+            return stage(setup, own, *shared, **static)
+
+        return (jax.vmap(run) if stacked else run)(setup, own)
+
+    def on_device(setup: Any, own: Any, shared: tuple) -> Any:
+        result = on_stack(setup, jax.tree.map(lambda leaf: leaf[0], own), shared)
+        return jax.tree.map(lambda leaf: leaf[None], result)
+
+    def on_devices(setup: Any, own: Any, *shared: Any) -> Any:
+        if len(devices) == 1:
+            return on_stack(setup, own, shared)
+        split, whole = PartitionSpec(_AXIS), PartitionSpec()
+        specs = {"in_specs": (whole, split, whole), "out_specs": split}
+        sharded = jax.shard_map(on_device, mesh=_mesh(devices), check_vma=False, **specs)
+        return sharded(setup, own, shared)
+
+    return jit_widely(on_devices, donate_argnums=(1,) if stage is _reach else ())
+
+
+def _mesh(devices: tuple[jax.Device, ...]) -> Mesh:
+    return Mesh(np.array(devices), (_AXIS,))

@@ -1,0 +1,88 @@
+"""How replications are laid out over devices, cores and memory. No result depends on it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from .._machine import check_memory, free_memory, local_devices, on_cpu, workers
+from ..designs._contract import Design, adapts
+from ..estimators._contract import Estimator, RunShape, TallyEstimator
+from ..markov._block import BLOCK
+from ..markov._model import Model
+from ._sampler import Coding
+
+# On a CPU, more lanes than this, or more counters, fall out of the cache.
+_MOST_LANES = 256
+_MOST_COUNTERS = 2**20
+_MOST_TABLE_ENTRIES = 2**17
+
+
+class Layout(NamedTuple):
+    """A tile gives each device `lanes` replications of each of `stack` simulations."""
+
+    devices: tuple[jax.Device, ...]
+    lanes: int
+    stack: int
+
+    @property
+    def replications(self) -> int:
+        return self.lanes * len(self.devices)
+
+
+def plan_layout(
+    model: Model,
+    design: Design,
+    estimators: Sequence[Estimator],
+    replications: int,
+    *,
+    simulations: int = 1,
+    kept: int = 0,
+) -> Layout:
+    """The largest tiles that the cache or the card holds, and that share out evenly.
+
+    Args:
+        simulations: how many of this shape are waiting, and could share a tile.
+        kept: the number of replications whose results must fit in memory too.
+    """
+    devices = local_devices()[:replications]
+    counters = Coding(model.num_arms, model.num_states).size
+    lane_bytes = _lane_bytes(model, estimators, counters)
+    # CPU devices all draw on one memory.
+    at_once = workers() * (len(devices) if on_cpu() else 1)
+    kept_bytes = kept * result_bytes(model, len(estimators))
+    request = f"{replications:,} replications of {model.num_states:,} states"
+    check_memory(kept_bytes + at_once * lane_bytes, request, "Run fewer at a time, or use sweep.")
+
+    most = min((free_memory() - kept_bytes) // (4 * at_once * lane_bytes), 2**31 // counters)
+    adaptive = adapts(design)
+    if on_cpu():
+        cached = (_MOST_TABLE_ENTRIES if adaptive else _MOST_COUNTERS) // counters
+        most = min(most, _MOST_LANES, max(cached, 64))
+    most = 1 << max(most, 1).bit_length() - 1
+    share = math.ceil(replications / max(workers(), len(devices)))
+    lanes = math.ceil(share / math.ceil(share / most))
+    lanes += -lanes % min(1 << (lanes - 1).bit_length(), 32)
+    # Adaptive designs update at times of their own, so they cannot keep in step.
+    stack = 1 if adaptive else min(most // lanes, simulations)
+    return Layout(devices, lanes, math.ceil(simulations / math.ceil(simulations / stack)))
+
+
+def result_bytes(model: Model, estimators: int) -> int:
+    """The size of one replication's estimates and visits."""
+    width = model.transitions.dtype.itemsize
+    return model.num_arms * (4 * model.num_states + 4 * width * estimators)
+
+
+def _lane_bytes(model: Model, estimators: Sequence[Estimator], counters: int) -> int:
+    shape = RunShape(model.num_arms, model.num_states, model.transitions.dtype)
+    readers = [each for each in estimators if not isinstance(each, TallyEstimator)]
+    leaves = jax.tree.leaves(_accumulators.eval_shape(readers, shape)) if readers else []
+    reading = sum(leaf.size * leaf.dtype.itemsize for leaf in leaves) + 64 * BLOCK * len(estimators)
+    return 4 * counters + 12 * model.transitions.dtype.itemsize * model.transitions.size + reading
+
+
+@jax.jit(static_argnums=1)
+def _accumulators(readers: list[Estimator], shape: RunShape) -> list[Any]:
+    return [reader.init(shape) for reader in readers]
