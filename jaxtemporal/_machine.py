@@ -1,4 +1,4 @@
-"""The machine's cores and memory."""
+"""The machine's devices, cores and memory, and the other hosts."""
 
 import functools
 import os
@@ -56,9 +56,10 @@ def fill_on_cores(
     compute: Callable[[int], Tree],
     total: int,
     size: int,
+    threads: int,
     progress: Callable[[int], object] | None = None,
 ) -> Tree:
-    """Build `total` rows from `compute(start)`, which gives `size` of them, with a thread a core.
+    """Build `total` rows from `compute(start)`, which gives `size` of them, on several threads.
 
     Parts of one size share one compilation, so the last part overlaps the one before it.
     `progress` is told the number of new rows after each part. The result is in NumPy arrays.
@@ -80,7 +81,7 @@ def fill_on_cores(
             output[start:stop] = leaf[start - first : stop - first]
         return stop - start
 
-    parts = [_pool(workers()).submit(fill, start) for start in range(0, total, size)]
+    parts = [_pool(threads).submit(fill, start) for start in range(0, total, size)]
     try:
         for part in parts:
             rows = part.result()
@@ -99,6 +100,17 @@ def _aligned(like: np.ndarray, rows: int) -> np.ndarray:
     buffer = np.empty(size + 64, np.uint8)
     start = -buffer.ctypes.data % 64
     return buffer[start : start + size].view(like.dtype).reshape(rows, *like.shape[1:])
+
+
+def from_each_host(array: np.ndarray) -> np.ndarray:
+    """Every process's array of this shape, along a new first axis. All of them must call it."""
+    if jax.process_count() == 1:
+        return array[None]
+    from jax.experimental import multihost_utils
+
+    # As bytes, since JAX might round 64-bit numbers to 32.
+    gathered = multihost_utils.process_allgather(np.ascontiguousarray(array).view(np.uint8))
+    return gathered.view(array.dtype).reshape(-1, *array.shape)
 
 
 def free_memory() -> int:

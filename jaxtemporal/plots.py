@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from .optimal._design import OptimalDesign
-from .simulation._compare import Comparison
+from .sweeps._compare import Comparison
 
 __all__ = ["comparison", "estimates", "policy"]
 

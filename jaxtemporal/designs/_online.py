@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from .._arrays import as_nonnegative
+from .._arrays import as_nonnegative, as_scalar
+from .._status import is_eager
 from ..markov._fit import fit
 from ..markov._model import Model, arm_transitions, solve_arms
 from ..markov._tally import Tally
@@ -15,36 +16,88 @@ from ..optimal._solver import Problem, minimise
 from ..optimal._variance import root_weights
 from ._bernoulli import Bernoulli
 from ._contract import Design
-import os
-G=lambda k,d: float(os.environ.get(k,d))
+from ._planning import explore, next_refit
+
+# A fit is rough, and each solve starts from the last, so a few steps are enough.
+_TOLERANCE = 0.01
+_MOST_STEPS = 4
+# A plan must be reachable from where the run stands, this many times over.
+_RESTARTS = 16
+_EVEN_EXPLORATION = 0.1
+
 
 class Online(Design):
+    """Refit the model as the run goes, and follow the fit's optimal design. Needs no true model.
+
+    It flips a coin for 256 steps. Each refit then plans the next stretch, as long again as the
+    run so far, so as to minimise the variance at its end: cells that have had too few visits catch
+    up. In a state visited m times, a share `exploration` / √m of the draws explores.
+
+    Args:
+        growth: refit whenever the run has grown by this factor. 1 refits before every step.
+        exploration: the strength of exploration.
+        literal: play (1 − ε) p + ε/A, where p is the fit's long-run optimal policy, and
+            ε = `exploration` / √n after n steps. The rule as first published is
+            `Online(growth=1, exploration=1, literal=True)`.
+    """
+
     growth: Any
     exploration: Any
+    literal: bool = eqx.field(static=True)
 
-    def __init__(self, *, growth: ArrayLike = G('GR',2), exploration: ArrayLike = G('EX',2.0)) -> None:
+    def __init__(
+        self, *, growth: ArrayLike = 2.0, exploration: ArrayLike = 1.5, literal: bool = False
+    ) -> None:
+        if is_eager(growth) and not as_scalar(growth, "growth") >= 1:
+            raise ValueError(f"growth must be at least 1, not {growth}.")
         self.growth = as_nonnegative(growth, "growth")
         self.exploration = as_nonnegative(exploration, "exploration")
+        self.literal = bool(literal)
 
     def init(self, model: Model, steps: ArrayLike) -> Float[Array, "A S"]:
-        return Bernoulli().init(model, steps)
+        valid = (self.growth >= 1) & (self.exploration >= 0)
+        return jnp.where(valid, Bernoulli().init(model, steps), jnp.nan)
 
     def next_update(self, step: Array) -> Array:
-        return jnp.clip(step.astype(jnp.float32) * self.growth, G('FI',256), 2e9).astype(jnp.int32)
+        return jnp.where(self.growth == 1, step + 1, next_refit(step, self.growth))
 
+    @jax.jit
     def update(self, probabilities: Float[Array, "A S"], tally: Tally) -> Float[Array, "A S"]:
         visits = tally.visits.astype(probabilities.dtype)
+        steps, strength = visits.sum(), jnp.asarray(self.exploration, visits.dtype)
         model = fit(tally)
         arms, _ = solve_arms(model, guesses=visits.argmax(axis=1))
-        ahead = visits.sum()*G('AH',1)
-        ends = jnp.maximum(tally.counts.sum(axis=(0, 1)) - tally.counts.sum(axis=(0,2)), 0).astype(visits.dtype)
-        here = ends + 1e-3 * visits.sum(axis=0) / visits.sum()
-        restart = G('RS',4) / ahead
-        transitions = (1 - restart) * arm_transitions(model) + restart * (here / here.sum())[None, None]
-        problem = Problem(transitions, arms.stationary, root_weights(arms)[0], G('PA',1)*visits / ahead)
-        end = minimise(problem, jnp.asarray(G('TO',1e-2), visits.dtype), probabilities, int(G('MS',4)))
-        uniform = jnp.minimum(self.exploration / jnp.sqrt(visits.sum(axis=0)+G('EF',0)*ahead*end.point.kappa.sum(axis=0)), 1)[None]
-        novelty = (arms.stationary/(1+visits)).sum(axis=1)
-        base = (1-G('NO',0))/len(visits) + G('NO',0)*(novelty/novelty.sum())[:,None]
-        policy = (1 - uniform) * end.point.policy + uniform *base
+        problem = Problem(arm_transitions(model), arms.stationary, root_weights(arms)[0])
+        if not self.literal:
+            transitions = _restarting(problem.transitions, tally, steps)
+            problem = problem._replace(transitions=transitions, past=visits / steps)
+        tolerance = jnp.asarray(_TOLERANCE, visits.dtype)
+        best = minimise(problem, tolerance, probabilities, _MOST_STEPS).point.policy
+        if self.literal:
+            policy = explore(best, steps[None], strength)
+        else:
+            policy = explore(best, visits.sum(axis=0), strength, _scouts(arms.stationary, visits))
+        # A fit with nothing to go on leaves the table as it was.
         return jnp.where(jnp.isfinite(policy).all(), policy, probabilities)
+
+
+def _restarting(transitions: Array, tally: Tally, steps: Array) -> Float[Array, "A S S"]:
+    """The chains, with a rare jump back to the current state.
+
+    Their long run is then a short one from here. Without it, a plan could count on time in a
+    region that it would take for ever to reach. It also links the classes of an early fit.
+    """
+    flows = tally.counts.sum(axis=0, dtype=jnp.int32)
+    entered, left = flows.sum(axis=0), flows.sum(axis=1)
+    # The run is in the state entered more often than left, unless it is back where it began.
+    here = jnp.where((entered == left).all(), entered, jnp.maximum(entered - left, 0)).astype(
+        steps.dtype
+    )
+    chance = _RESTARTS / (steps + _RESTARTS)
+    return (1 - chance) * transitions + (chance * here / here.sum())[None, None]
+
+
+def _scouts(stationary: Float[Array, "A S"], visits: Array) -> Float[Array, "A 1"]:
+    """Explore mostly with the arms that would, left alone, be in cells that are hardly known."""
+    novelty = (stationary / (1 + visits)).sum(axis=1, keepdims=True)
+    return _EVEN_EXPLORATION / len(visits) + (1 - _EVEN_EXPLORATION) * novelty / novelty.sum()

@@ -5,7 +5,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from ..markov._model import Model
 
-_FIRST_REFIT = 256
+FIRST_REFIT = 256
 
 
 def known_model(given: Model | None, simulated: Model) -> Model:
@@ -20,13 +20,18 @@ def known_model(given: Model | None, simulated: Model) -> Model:
     return known
 
 
-def explore(policy: Float[Array, "A S"], visits: Array, strength: ArrayLike) -> Float[Array, "A S"]:
-    """In a state with so many visits, make a share strength / √visits of the draws uniform."""
-    uniform = jnp.minimum(strength / jnp.sqrt(visits), 1)[None]
-    return (1 - uniform) * policy + uniform / len(policy)
+def explore(
+    policy: Float[Array, "A S"], visits: Array, strength: ArrayLike, chances: Array | None = None
+) -> Float[Array, "A S"]:
+    """In a state with so many visits, give a share strength / √visits of the draws to `chances`.
+
+    By default they are even.
+    """
+    share = jnp.where(strength == 0, 0, jnp.minimum(strength / jnp.sqrt(visits), 1))[None]
+    return (1 - share) * policy + share * (1 / len(policy) if chances is None else chances)
 
 
 def next_refit(step: Array, growth: ArrayLike) -> Array:
     """The step by which the run has grown by this factor."""
     grown = step.astype(jnp.float32) * jnp.float32(growth)
-    return jnp.clip(grown, _FIRST_REFIT, 2.1e9).astype(jnp.int32)
+    return jnp.clip(grown, FIRST_REFIT, 2.1e9).astype(jnp.int32)

@@ -18,10 +18,11 @@ from ..estimators._cycle_average import CycleAverage, Cycles
 from ..markov._model import Model, check_model, solve_arms
 from ..markov._tally import Tally
 from ._contract import DRAW, HOLD, Design, StatefulDesign
-from ._planning import known_model, next_refit
+from ._planning import FIRST_REFIT, known_model, next_refit
 
-# An online run starts with a coin, in whose steps it finds its first state.
 _NOWHERE = -1
+# Each change of state leaves one cycle unfinished, which biases the average, so few are made.
+_WORTH_MOVING = 2
 
 
 class Regenerative(Design):
@@ -61,7 +62,8 @@ class Regenerative(Design):
 class OnlineRegenerative(Design):
     """`Regenerative` with no model: it learns σ̄ from its cycles, and π from its visits.
 
-    It starts with 256 coin flips, and revises its choices whenever the run has doubled in length.
+    It revises its choices after 256 steps, and whenever the run has doubled since. If it has to find
+    its state, it spends those first steps on each arm in turn.
 
     Args:
         state: where the arm may change. By default it learns that too.
@@ -76,7 +78,7 @@ class OnlineRegenerative(Design):
         _check_state(self.state, model)
         chances = jnp.full(model.num_arms, 1 / model.num_arms, model.transitions.dtype)
         first = _NOWHERE if self.state is None else self.state
-        return _Learning(jnp.int32(first), chances, jnp.int32(0), self.state)
+        return _Learning(jnp.int32(first), chances, self.state)
 
     def init(self, model: Model, steps: ArrayLike) -> Float[Array, "A S"]:
         return self.plan(model, steps).init(model, steps)
@@ -94,7 +96,6 @@ class _Cycling(Design):
 
 
 class _Learning(_Cycling, StatefulDesign):
-    revised_at: Int[Array, ""]
     given_state: Any
 
     @property
@@ -102,11 +103,9 @@ class _Learning(_Cycling, StatefulDesign):
         return CycleAverage()
 
     def decide(self, step: Array, state: Array) -> Array:
-        if self.given_state is not None:
-            return super().decide(step, state)
-        # A revision also ends the cycle, in case its arm would never have come back.
-        anywhere = (self.state == _NOWHERE) | (step == self.revised_at)
-        return jnp.where(anywhere, DRAW, super().decide(step, state))
+        turn, age = jnp.divmod(step, max(FIRST_REFIT // len(self.chances), 1))
+        scouting = jnp.where((age == 0) & (turn < len(self.chances)), turn, HOLD)
+        return jnp.where(self.state == _NOWHERE, scouting, super().decide(step, state))
 
     def next_update(self, step: Array) -> Array:
         return next_refit(step, 2)
@@ -115,15 +114,19 @@ class _Learning(_Cycling, StatefulDesign):
         visits = tally.visits.astype(self.chances.dtype)
         # One imaginary visit keeps a chance for an arm that has not yet come back.
         returns = (visits + 1 / visits.shape[1]) / (visits.sum(axis=1, keepdims=True) + 1)
-        state = _soonest(returns) if self.given_state is None else self.state
+        state, lengths = self.state, _cycle_lengths(returns)
+        if self.given_state is None:
+            moves = (state == _NOWHERE) | (lengths[state] > _WORTH_MOVING * lengths.min())
+            state = jnp.where(moves, lengths.argmin().astype(state.dtype), state)
         cycles = observed.closed()
         variances = ratio(cycles.excess_squared, cycles.length.astype(visits.dtype))
         # Few cycles say little about their variance, so they leave the time evenly shared.
         doubt = jnp.where(cycles.length > 0, jnp.sqrt(cycles.squared_shares), 1).max()
         shares = (1 - doubt) * _best_shares(variances) + doubt / len(visits)
-        chances = shares * returns[:, state]
-        steps = tally.visits.sum(dtype=jnp.int32)
-        return _Learning(state, chances / chances.sum(), steps, self.given_state)
+        # The run will double before the next revision; an arm that is behind catches up by then.
+        ahead = jnp.maximum(2 * shares - visits.sum(axis=1) / visits.sum(), shares / 4)
+        chances = ahead * returns[:, state]
+        return _Learning(state, chances / chances.sum(), self.given_state)
 
     def update(self, probabilities: Float[Array, "A S"], tally: Tally) -> Float[Array, "A S"]:
         return jnp.broadcast_to(self.chances[:, None], probabilities.shape)
@@ -138,7 +141,7 @@ def _check_state(state: Any, model: Model) -> None:
 def _plan(model: Model, state: Array | None) -> tuple[_Cycling, Array, Array]:
     """The design, each arm's share of time in its state, and a status."""
     arms, _ = solve_arms(model)
-    state = _soonest(arms.stationary) if state is None else jnp.int32(state)
+    state = jnp.int32(_cycle_lengths(arms.stationary).argmin() if state is None else state)
     returns = arms.stationary.at[:, state].get(mode="fill", wrap_negative_indices=False)
     # Even an arm with no noise needs some cycles.
     chances = jnp.maximum(_best_shares(arms.variance), 0.01) * returns
@@ -147,9 +150,9 @@ def _plan(model: Model, state: Array | None) -> tuple[_Cycling, Array, Array]:
     return _Cycling(state, nan_on_failure(status, chances)), returns, status
 
 
-def _soonest(returns: Float[Array, "A S"]) -> Int[Array, ""]:
-    """The state whose cycles are shortest, summed over the arms."""
-    return (1 / returns).sum(axis=0).argmin().astype(jnp.int32)
+def _cycle_lengths(returns: Float[Array, "A S"]) -> Float[Array, " S"]:
+    """The mean length of a cycle from each state, summed over the arms."""
+    return (1 / returns).sum(axis=0)
 
 
 def _best_shares(variances: Float[Array, " A"]) -> Float[Array, " A"]:

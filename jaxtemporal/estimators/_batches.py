@@ -50,7 +50,14 @@ class Batches(NamedTuple):
             inside = block.valid & (block.window >> after == batch[None])
             owner = jnp.where(inside, block.arm, -1)
             tables = tuple(
-                _add_row(sums, batch, values, [inside] if sums.shape[1] == 1 else [owner == arm for arm in range(sums.shape[1])])
+                _add_row(
+                    sums,
+                    batch,
+                    values,
+                    [inside]
+                    if sums.shape[1] == 1
+                    else [owner == arm for arm in range(sums.shape[1])],
+                )
                 for sums, values in zip(tables, terms, strict=True)
             )
             return tables, jnp.maximum(batch + 1, first >> after)

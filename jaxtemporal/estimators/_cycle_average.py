@@ -49,7 +49,9 @@ class Cycles(NamedTuple):
             return (sums, jnp.where(closing >= 0, 0, earned) + reward), None
 
         steps = jnp.where(opens, arm, -1), length.astype(reward.dtype), reward
-        (sums, earned), _ = lax.scan(take, (jnp.zeros(kind.shape, reward.dtype), self.open_reward), steps)
+        (sums, earned), _ = lax.scan(
+            take, (jnp.zeros(kind.shape, reward.dtype), self.open_reward), steps
+        )
         total = self.length + sums[0].astype(jnp.int32)
         squared, mixed = self.length_squared + sums[1], self.length_by_excess + sums[2]
         # Moving the sums to the new mean keeps them small, where raw squares would cancel.
@@ -98,7 +100,9 @@ class CycleAverage(LaneEstimator):
             previous(cycles.open_length, length),
             jnp.where(block.valid, block.reward - origin[None], 0),
         )
-        return cycles._replace(origin=origin, open_arm=block.last(block.arm), open_length=block.last(length))
+        return cycles._replace(
+            origin=origin, open_arm=block.last(block.arm), open_length=block.last(length)
+        )
 
     def finish(self, accumulator: Cycles) -> Estimate:
         cycles = accumulator.closed()

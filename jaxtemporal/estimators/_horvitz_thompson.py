@@ -68,7 +68,11 @@ class HorvitzThompson(LaneEstimator):
         earlier, recent = _delay(streaks[:, 0] * block.propensity, recent, lag, block)
         weight = jnp.where(streaks[:, 1] > lag.astype(origin.dtype), streaks[:, 0] / earlier, 0)
 
-        terms = weight, weight * (block.reward - origin[None]), (block.step >= lag).astype(jnp.int32)
+        terms = (
+            weight,
+            weight * (block.reward - origin[None]),
+            (block.step >= lag).astype(jnp.int32),
+        )
         batches = batches.add(block, terms, shortest=_CARRYOVERS_A_BATCH * lag)
         if not self.normalised:
             certain |= jnp.where(block.valid, block.propensity, 0).max(axis=0) == 1

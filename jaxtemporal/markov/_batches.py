@@ -18,6 +18,8 @@ from ._lanes import FEWEST_LANES, MOST_STATES_IN_LANES
 _FEWEST_SHARED_ENTRIES = 2**17
 # Parts this small reuse their memory, where larger ones would fault in fresh pages.
 _PART_ENTRIES = 2**19
+# jaxlib keeps a batched LAPACK call on one thread if it takes fewer operations than this.
+_UNSHARED_FLOPS = 200_000
 
 
 def _tile_size(states: int) -> int:
@@ -26,9 +28,15 @@ def _tile_size(states: int) -> int:
 
 def map_in_tiles(function: Callable[..., Any], states: int, *batches: Any) -> Any:
     """Apply a batched function to tiles of the leading axis, sized for chains of so many states."""
-    chains = len(jax.tree.leaves(batches)[0])
     size = _tile_size(states)
-    if chains < 2 * size or not on_cpu():
+    if len(jax.tree.leaves(batches)[0]) < 2 * size or not on_cpu():
+        return function(*batches)
+    return _map_in_parts(function, size, *batches)
+
+
+def _map_in_parts(function: Callable[..., Any], size: int, *batches: Any) -> Any:
+    chains = len(jax.tree.leaves(batches)[0])
+    if chains <= size:
         return function(*batches)
     tiles = -(-chains // size)
 
@@ -38,6 +46,37 @@ def map_in_tiles(function: Callable[..., Any], states: int, *batches: Any) -> An
 
     results = lax.map(lambda tile: function(*tile), jax.tree.map(cut, batches))
     return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[:chains], results)
+
+
+def flat_vmap(batched: Callable[..., Any]) -> Callable[..., Any]:
+    """Have `vmap` merge its axis into the leading one of a function that is already batched."""
+    merging = jax.custom_batching.custom_vmap(batched)
+
+    @merging.def_vmap
+    def merge(size: int, has_axes: list[bool], *arrays: Array) -> tuple[Any, Any]:
+        merged = [
+            lax.collapse(array if has_axis else lax.broadcast(array, (size,)), 0, 2)
+            for array, has_axis in zip(arrays, has_axes, strict=True)
+        ]
+        results = jax.tree.map(lambda x: x.reshape(size, -1, *x.shape[1:]), merging(*merged))
+        return results, jax.tree.map(lambda _: True, results)
+
+    return merging
+
+
+def in_small_batches(solve: Callable[..., Any]) -> Callable[..., Any]:
+    """Under `vmap`, give LAPACK too few matrices at a time for it to share them among threads.
+
+    It would block one of XLA's threads meanwhile, and the process hangs if all of them are blocked.
+    """
+
+    @flat_vmap
+    def batched(matrices: Array, targets: Array) -> Any:
+        count, rows, columns = matrices.shape
+        size = max(_UNSHARED_FLOPS // (2 * rows * (columns + 1) ** 2), 1) if on_cpu() else count
+        return _map_in_parts(jax.vmap(solve), size, matrices, targets)
+
+    return lambda *arrays: jax.tree.map(lambda x: x[0], batched(*(x[None] for x in arrays)))
 
 
 def over_chains(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -78,6 +117,6 @@ def over_chains(function: Callable[..., Any]) -> Callable[..., Any]:
             part = slice(start, start + size)
             return batched(*(view[part] if view.ndim else view for view in views))
 
-        return jax.device_put(fill_on_cores(solve, chains, size))
+        return jax.device_put(fill_on_cores(solve, chains, size, workers()))
 
     return on_all_cores

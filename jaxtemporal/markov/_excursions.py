@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Int
 
 from .._arrays import matmul
 from .._status import Status, require
-from ._batches import map_in_tiles
+from ._batches import flat_vmap, map_in_tiles
 from ._elimination import expected_visits
 from ._lanes import diagonal, one_hot, vecmat
 
@@ -67,20 +67,10 @@ def _visits_and_root_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]
     return (visits, at_root), (tangent, jnp.zeros_like(at_root))
 
 
-@jax.custom_batching.custom_vmap
+@flat_vmap
 def _search(transitions: Float[Array, "first S S last"], guess: Array) -> tuple[Array, Array]:
+    """Takes a whole batch, so that the elimination can choose its own layout."""
     return map_in_tiles(_search_tile, transitions.shape[1], transitions, guess)
-
-
-@_search.def_vmap
-def _search_vmap(size: int, batched: list[bool], *arrays: Array) -> tuple[tuple, tuple]:
-    """Merge the new axis into the batch, so that the elimination can choose its own layout."""
-    merged = [
-        lax.collapse(array if has_axis else lax.broadcast(array, (size,)), 0, 2)
-        for array, has_axis in zip(arrays, batched, strict=True)
-    ]
-    results = _search(*merged)
-    return tuple(array.reshape(size, -1, *array.shape[1:]) for array in results), (True, True)
 
 
 def _search_tile(transitions: Array, guess: Array) -> tuple[Array, Array]:

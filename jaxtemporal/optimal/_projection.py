@@ -14,6 +14,7 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Float
 
 from .._arrays import matmul
+from ..markov._batches import in_small_batches
 from ..markov._lanes import row_sums
 
 
@@ -48,7 +49,7 @@ def project(
     def weighted(columns: Array) -> tuple[Array, Array]:
         # Scales span dozens of orders of magnitude; unscaled columns would underflow when squared.
         matrix = scale.reshape(-1, 1) * columns
-        sizes = abs(matrix).max(axis=0)
+        sizes = matmul(jnp.ones(len(matrix), matrix.dtype), abs(matrix))
         return matrix / sizes[None], sizes
 
     def result(columns: Array, change: Array, by_state: Array) -> tuple[Array, Multipliers]:
@@ -57,9 +58,9 @@ def project(
 
     columns = lax.collapse(outflows, 0, 2) * (1 - at_root[None]) + at_root[None]
     matrix, sizes = weighted(columns)
-    factor = lax.linalg.cholesky(matmul(matrix.T, matrix), symmetrize_input=False)
-    change = cho_solve((factor, True), matmul(target, matrix)) / sizes
-    sound = (jnp.diagonal(factor) ** 2 > 1000 * jnp.finfo(factor.dtype).eps).all()
+    change, sound = _by_cholesky(matmul(matrix.T, matrix), matmul(target, matrix))
+    change /= sizes
+    quick = result(columns, change, change * (1 - at_root))
 
     def carefully(carry: tuple[Array, tuple]) -> tuple[Array, tuple]:
         """By QR, at three times the cost, and with each basin in place of its busiest state.
@@ -77,11 +78,23 @@ def project(
         kept = 1 - leaders.sum(axis=1)
         merged = columns * kept[None] + matmul(by_region, leaders.T)
         matrix, sizes = weighted(merged)
-        upper = jnp.linalg.qr(jnp.column_stack([matrix, target]), mode="r")[: len(sizes)]
-        change = solve_triangular(upper[:, :-1], upper[:, -1]) / sizes
+        change = _by_qr(matrix, target) / sizes
         by_state = change * (kept - at_root) + matmul(regions, matmul(change, leaders))
         return jnp.bool_(True), result(merged, change, by_state)
 
     # Unlike `cond` under `vmap`, a loop does not run when no element of the batch needs it.
-    quickly = sound, result(columns, change, change * (1 - at_root))
-    return lax.while_loop(lambda carry: ~carry[0], carefully, quickly)[1]
+    return lax.while_loop(lambda carry: ~carry[0], carefully, (sound, quick))[1]
+
+
+@in_small_batches
+def _by_cholesky(matrix: Array, target: Array) -> tuple[Array, Array]:
+    """The solution, and whether rounding has left it usable."""
+    factor = lax.linalg.cholesky(matrix, symmetrize_input=False)
+    sound = jnp.diagonal(factor) ** 2 > 1000 * jnp.finfo(factor.dtype).eps * jnp.diagonal(matrix)
+    return cho_solve((factor, True), target), sound.all()
+
+
+@in_small_batches
+def _by_qr(matrix: Array, target: Array) -> Array:
+    upper = jnp.linalg.qr(jnp.column_stack([matrix, target]), mode="r")[: matrix.shape[1]]
+    return solve_triangular(upper[:, :-1], upper[:, -1])

@@ -1,1 +1,1 @@
-"""The sampler, the driver loop, and comparisons of designs."""
+"""Random numbers, the sampler, the driver loop, and its layout over devices."""

@@ -46,7 +46,9 @@ class Seen(NamedTuple):
     status: Int[Array, " lanes"]
 
 
-def begin(setup: Setup, first: Array, readers: tuple[Estimator, ...], lanes: int, tallied: bool) -> Tile:
+def begin(
+    setup: Setup, first: Array, readers: tuple[Estimator, ...], lanes: int, tallied: bool
+) -> Tile:
     """Replications `first` to `first + lanes − 1`, each in its first state."""
     coding, dtype, adaptive = setup.coding, setup.policy.dtype, adapts(setup.design)
     readers = _with_observer(setup, readers)
@@ -66,7 +68,9 @@ def begin(setup: Setup, first: Array, readers: tuple[Estimator, ...], lanes: int
         counts=jnp.zeros((lanes, counters), jnp.int32),
         # An estimator that reads rewards must see the very ones that the design learns from.
         noise=(jnp.zeros((lanes, counters), dtype),) * 2 if adaptive and readers else (),
-        accumulators=tuple(start_reading(each, RunShape(*coding, dtype), lanes) for each in readers),
+        accumulators=tuple(
+            start_reading(each, RunShape(*coding, dtype), lanes) for each in readers
+        ),
     )
     past = _copies(Tally.empty(*coding, dtype), lanes) if adaptive else None
     return Tile(walk, past, jnp.zeros(lanes, jnp.int32), jnp.full(lanes, setup.status))
@@ -123,7 +127,9 @@ def conclude_reading(setup: None, read: tuple[Any, Array], reader: Estimator) ->
 
 def count_visits(setup: Setup, seen: Seen) -> Int[Array, "lanes A S"]:
     coding = setup.coding
-    by_cell = seen.counts.reshape(len(seen.counts), coding.num_states, coding.outcomes // coding.slots, -1)
+    by_cell = seen.counts.reshape(
+        len(seen.counts), coding.num_states, coding.outcomes // coding.slots, -1
+    )
     visits = by_cell.sum(axis=3, dtype=jnp.int32).swapaxes(1, 2)[:, : coding.num_arms]
     visits += 0 if seen.past is None else seen.past.visits
     return jnp.where(setup.status == Status.INVALID_INPUT, 0, visits)
@@ -151,7 +157,9 @@ def _update(setup: Setup, tile: Tile, step: Array) -> Tile:
         jax.vmap(update_lane), setup.model.num_states, *lanes
     )
     counts, noise = jax.tree.map(jnp.zeros_like, (walk.counts, walk.noise))
-    walk = walk._replace(designs=designs, policies=policies, tables=tables, counts=counts, noise=noise)
+    walk = walk._replace(
+        designs=designs, policies=policies, tables=tables, counts=counts, noise=noise
+    )
     return Tile(walk, tally, jnp.full_like(status, step), status)
 
 
@@ -172,7 +180,9 @@ def _unless(found: Estimate, status: Array) -> Estimate:
 
 
 def _with_observer(setup: Setup, readers: tuple[Estimator, ...]) -> tuple[Estimator, ...]:
-    return (*readers, setup.design.observer) if isinstance(setup.design, StatefulDesign) else readers
+    return (
+        (*readers, setup.design.observer) if isinstance(setup.design, StatefulDesign) else readers
+    )
 
 
 def _copies(tree: Any, lanes: int) -> Any:

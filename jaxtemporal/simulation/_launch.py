@@ -36,7 +36,7 @@ def launch(
     progress: Callable[[int], object] | None = None,
 ) -> list[Outcome]:
     """An outcome for each horizon, in NumPy arrays with leading axes (replication, setup)."""
-    devices, lanes, stack = layout
+    devices, threads, lanes, stack = layout
     noisy = np.bool_(any(np.asarray(setup.noisy.total) for setup in setups))
     setup = setups[0]
     if stack > 1:
@@ -58,7 +58,7 @@ def launch(
         tile = _run_tile(compiled, setup, estimators, horizons, noisy, first, lanes)
         return jax.tree.map(by_replication, tile)
 
-    return fill_on_cores(run, len(replications), layout.replications, progress)
+    return fill_on_cores(run, len(replications), layout.replications, threads, progress)
 
 
 @jax.jit(static_argnums=(3, 4))
@@ -86,7 +86,9 @@ def _run_tile(
 ) -> list[Outcome]:
     """Each stage is its own program, so that none is compiled again for what it does not use."""
     readers = tuple(each for each in estimators if not isinstance(each, TallyEstimator))
-    tile = program(begin, lanes=lanes, tallied=len(readers) < len(estimators))(setup, first, readers)
+    tile = program(begin, lanes=lanes, tallied=len(readers) < len(estimators))(
+        setup, first, readers
+    )
     without_design = setup._replace(design=None, held=None)  # type: ignore[arg-type]
     outcomes = []
     for start, stop in zip([0, *horizons], horizons, strict=False):

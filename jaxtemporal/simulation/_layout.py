@@ -11,6 +11,7 @@ from ..designs._contract import Design, adapts
 from ..estimators._contract import Estimator, RunShape, TallyEstimator
 from ..markov._block import BLOCK
 from ..markov._model import Model
+from ._probe import calls_lapack
 from ._sampler import Coding
 
 # On a CPU, more lanes than this, or more counters, fall out of the cache.
@@ -20,9 +21,13 @@ _MOST_TABLE_ENTRIES = 2**17
 
 
 class Layout(NamedTuple):
-    """A tile gives each device `lanes` replications of each of `stack` simulations."""
+    """A tile gives each device `lanes` replications of each of `stack` simulations.
+
+    `threads` tiles run at once.
+    """
 
     devices: tuple[jax.Device, ...]
+    threads: int
     lanes: int
     stack: int
 
@@ -46,11 +51,15 @@ def plan_layout(
         simulations: how many of this shape are waiting, and could share a tile.
         kept: the number of replications whose results must fit in memory too.
     """
+    shape = RunShape(model.num_arms, model.num_states, model.transitions.dtype)
     devices = local_devices()[:replications]
+    threads = math.ceil(workers() / len(devices))
+    if on_cpu() and calls_lapack(design, estimators, shape):
+        devices, threads = devices[:1], 1
     counters = Coding(model.num_arms, model.num_states).size
-    lane_bytes = _lane_bytes(model, estimators, counters)
+    lane_bytes = _lane_bytes(shape, estimators, counters)
     # CPU devices all draw on one memory.
-    at_once = workers() * (len(devices) if on_cpu() else 1)
+    at_once = threads * (len(devices) if on_cpu() else 1)
     kept_bytes = kept * result_bytes(model, len(estimators))
     request = f"{replications:,} replications of {model.num_states:,} states"
     check_memory(kept_bytes + at_once * lane_bytes, request, "Run fewer at a time, or use sweep.")
@@ -61,12 +70,12 @@ def plan_layout(
         cached = (_MOST_TABLE_ENTRIES if adaptive else _MOST_COUNTERS) // counters
         most = min(most, _MOST_LANES, max(cached, 64))
     most = 1 << max(most, 1).bit_length() - 1
-    share = math.ceil(replications / max(workers(), len(devices)))
+    share = math.ceil(replications / (threads * len(devices)))
     lanes = math.ceil(share / math.ceil(share / most))
     lanes += -lanes % min(1 << (lanes - 1).bit_length(), 32)
     # Adaptive designs update at times of their own, so they cannot keep in step.
     stack = 1 if adaptive else min(most // lanes, simulations)
-    return Layout(devices, lanes, math.ceil(simulations / math.ceil(simulations / stack)))
+    return Layout(devices, threads, lanes, math.ceil(simulations / math.ceil(simulations / stack)))
 
 
 def result_bytes(model: Model, estimators: int) -> int:
@@ -75,12 +84,11 @@ def result_bytes(model: Model, estimators: int) -> int:
     return model.num_arms * (4 * model.num_states + 4 * width * estimators)
 
 
-def _lane_bytes(model: Model, estimators: Sequence[Estimator], counters: int) -> int:
-    shape = RunShape(model.num_arms, model.num_states, model.transitions.dtype)
+def _lane_bytes(shape: RunShape, estimators: Sequence[Estimator], counters: int) -> int:
     readers = [each for each in estimators if not isinstance(each, TallyEstimator)]
     leaves = jax.tree.leaves(_accumulators.eval_shape(readers, shape)) if readers else []
     reading = sum(leaf.size * leaf.dtype.itemsize for leaf in leaves) + 64 * BLOCK * len(estimators)
-    return 4 * counters + 12 * model.transitions.dtype.itemsize * model.transitions.size + reading
+    return 4 * counters + 12 * shape.dtype.itemsize * shape.num_arms * shape.num_states**2 + reading
 
 
 @jax.jit(static_argnums=1)

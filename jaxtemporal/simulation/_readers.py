@@ -12,7 +12,9 @@ from ..markov._block import Block
 def start_reading(reader: Estimator, shape: RunShape, lanes: int) -> Any:
     """An empty accumulator for each lane."""
     axis = _lane_axis(reader)
-    return jax.tree.map(lambda leaf: jnp.expand_dims(leaf, axis).repeat(lanes, axis), reader.init(shape))
+    return jax.tree.map(
+        lambda leaf: jnp.expand_dims(leaf, axis).repeat(lanes, axis), reader.init(shape)
+    )
 
 
 def read(reader: Estimator, accumulators: Any, block: Block) -> Any:

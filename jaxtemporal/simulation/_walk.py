@@ -69,7 +69,9 @@ def take_steps(
         valid, last = step < stop, jnp.minimum(stop - step[0, 0], BLOCK) - 1
         shared = decide(setup, designs, step, coding.next_state(walk.code)[None])
         is_shared = shared.shape[1] < len(walk.code)
-        _, codes = lax.scan(move, walk.code, (step, moves.words(step), shared if is_shared else None))
+        _, codes = lax.scan(
+            move, walk.code, (step, moves.words(step), shared if is_shared else None)
+        )
         counters = codes // (coding.size // walk.counts.shape[1])
         counts = _scatter(walk.counts, counters, valid, 1)
         if readers:
@@ -92,7 +94,7 @@ def decide(setup: Setup, designs: Design | None, step: Array, state: Array) -> A
         decision = setup.design.decide(step, state)
     else:
         in_lanes = jax.vmap(type(designs).decide, (0, -1, -1), -1)
-        decision = in_lanes(designs, jnp.broadcast_to(step, state.shape), state)
+        decision = in_lanes(designs, *jnp.broadcast_arrays(step, state))
     decision = jnp.asarray(decision, jnp.int32)
     return jnp.where((step == 0) & (decision == HOLD), DRAW, decision)
 
@@ -152,7 +154,9 @@ def _spell_out(
 def _at_steps(values: Array, rows: Int[Array, "n #lanes"]) -> Array:
     if rows.shape[1] == 1:
         return look_up(values, rows[:, 0])
-    return look_up(values.ravel(), rows * rows.shape[1] + lax.broadcasted_iota(rows.dtype, rows.shape, 1))
+    return look_up(
+        values.ravel(), rows * rows.shape[1] + lax.broadcasted_iota(rows.dtype, rows.shape, 1)
+    )
 
 
 def _chance(policies: Float[Array, "#lanes A S"], arm: Array, state: Array) -> Array:

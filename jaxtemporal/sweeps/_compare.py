@@ -14,8 +14,9 @@ from ..designs import Bernoulli, Design, Oracle, Switchback
 from ..estimators import MLE, Estimator, SampleAverage
 from ..markov._model import Model, treatment_effect
 from ..optimal._design import OptimalDesign, optimal_design
-from ._scores import score, total_mse
-from ._simulate import Runs, simulate
+from ..simulation._simulate import Runs, simulate
+from ._scores import Scores
+from ._table import format_rows
 
 Candidates = Mapping[str, tuple[Design, Estimator]]
 
@@ -56,21 +57,25 @@ class Comparison:
 
     def table(self) -> list[dict[str, Any]]:
         """One row for each candidate and effect, ready for a data frame."""
-        least = float(self.optimal.variance) / self.steps or math.nan
-        return [
-            {"design": name, "arm": arm, "effect": float(np.ravel(self.effect)[arm - 1])}
-            | found._asdict()
-            | {"relative_mse": total_mse(runs, self.effect)[0] / least}
-            for name, runs in self.runs.items()
-            for arm, found in enumerate(score(runs, self.effect), start=1)
-        ]
+        return self._rows(float(self.optimal.variance) / self.steps)
+
+    def _rows(self, least: float) -> list[dict[str, Any]]:
+        effects, rows = np.ravel(self.effect), []
+        for name, runs in self.runs.items():
+            scores = Scores.empty(len(effects)).add(runs, effects)
+            rows += [
+                {"design": name, "arm": arm + 1, "effect": float(effect)}
+                | scores.columns((arm,), len(runs.status), least)
+                for arm, effect in enumerate(effects)
+            ]
+        return rows
 
     def verdict(self) -> str:
         """Which candidate has the least error, and whether the runs can tell it from the next."""
         ranked = sorted(
-            (*total_mse(runs, self.effect), name)
-            for name, runs in self.runs.items()
-            if np.mean(np.asarray(runs.status) != 0) <= _MOST_FAILURES
+            (row["relative_mse"], row["relative_mse_error"], row["design"])
+            for row in self._rows(least=1)
+            if row["arm"] == 1 and row["failed"] <= _MOST_FAILURES * row["replications"]
         )
         if len(ranked) < 2:
             usable = f"Only '{ranked[0][2]}'" if ranked else "No design"
@@ -82,12 +87,12 @@ class Comparison:
         return f"'{best}' has the least error. The next best, '{second}', has {margin}."
 
     def __repr__(self) -> str:
-        replications = len(next(iter(self.runs.values())).status)
+        rows = self.table()
         return (
             f"True effect: {format_numbers(self.effect)}\n"
             f"Least variance: V* = {self.optimal.variance:.6g} (gap {self.optimal.gap:.0e})\n\n"
             f"Optimal policy, in percent:\n{_format_policy(self.optimal)}\n\n"
-            f"{replications:,} runs of {self.steps:,} steps:\n{_format_scores(self.table())}\n\n"
+            f"{rows[0]['replications']:,} runs of {self.steps:,} steps:\n{format_table(format_rows(rows, rows))}\n\n"
             f"{self.verdict()}"
         )
 
@@ -122,29 +127,6 @@ def compare(
         for name, pair in candidates.items()
     }
     return Comparison(effect, optimal, steps, runs)
-
-
-def _format_scores(rows: list[dict[str, Any]]) -> str:
-    formats = {
-        "design": ("design", ""),
-        "arm": ("arm", "d"),
-        "bias": ("bias", "#.3g"),
-        "bias_error": ("±", "#.2g"),
-        "sd": ("SD", "#.3g"),
-        "rmse": ("RMSE", "#.3g"),
-        "relative_mse": ("n·MSE/V*", ",.2f"),
-        "coverage": ("coverage", ".1%"),
-        "width": ("width", "#.3g"),
-        "failed": ("failed", ",d"),
-    }
-    if all(row["arm"] == 1 for row in rows):
-        del formats["arm"]
-    cells = [[_format_cell(row[key], style) for key, (_, style) in formats.items()] for row in rows]
-    return format_table([[heading for heading, _ in formats.values()], *cells])
-
-
-def _format_cell(value: Any, style: str) -> str:
-    return "-" if isinstance(value, float) and math.isnan(value) else format(value, style)
 
 
 def _format_policy(optimal: OptimalDesign) -> str:

@@ -1,0 +1,40 @@
+"""Whether a user's design or estimator can run on several cores at once.
+
+On a CPU, a batched LAPACK call blocks one of XLA's threads until others have done its work. When
+every thread does so at once, the process hangs for good (jaxlib 0.10).
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ..designs._contract import Design, StatefulDesign, adapts
+from ..estimators._contract import Estimator, RunShape
+from ..markov._block import BLOCK, Block
+from ..markov._tally import Tally
+
+
+def calls_lapack(design: Design, estimators: Sequence[Estimator], shape: RunShape) -> bool:
+    """The package's own make only calls that are too small to be shared out."""
+    package = __name__.partition(".")[0]
+    parts = [design, *estimators] if adapts(design) else estimators
+    foreign = [part for part in parts if type(part).__module__.partition(".")[0] != package]
+    return bool(foreign) and "lapack_" in _exercise.lower(foreign, shape).as_text()
+
+
+@jax.jit(static_argnums=1)
+def _exercise(parts: list[Any], shape: RunShape) -> list[Any]:
+    tally, table = Tally.empty(*shape), jnp.ones(shape[:2], shape.dtype)
+    labels, numbers = jnp.zeros(BLOCK, jnp.int32), jnp.ones(BLOCK, shape.dtype)
+    block = Block(labels, labels, labels, numbers, numbers, labels, labels, labels == 0)
+
+    def exercise(part: Any) -> Any:
+        if isinstance(part, Estimator):
+            return part.finish(part.update(part.init(shape), block))
+        if isinstance(part, StatefulDesign):
+            part = part.revise(tally, part.observer.update(part.observer.init(shape), block))
+        return part, part.update(table, tally)
+
+    return [exercise(part) for part in parts]

@@ -1,0 +1,1 @@
+"""Many simulations at once: their scores, their table, and their files."""

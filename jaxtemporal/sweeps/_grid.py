@@ -1,0 +1,126 @@
+"""From the arguments of a sweep to the simulations that it needs."""
+
+import collections
+import dataclasses
+import inspect
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from .._arrays import as_count
+from ..designs._contract import Design
+from ..markov._model import Model
+from ..simulation._setup import Plan, as_law, make_plan
+
+_MOST_ROWS = 1_000_000
+
+
+class Simulation(NamedTuple):
+    """One design on one model, stopped at each of these horizons. Names are the table's."""
+
+    number: int
+    model_name: Hashable
+    design_name: Hashable
+    model: Model
+    plan: Plan
+    horizons: tuple[int, ...]
+
+
+def named(things: Any, kind: type, plural: str) -> dict[Hashable, Any]:
+    """One thing, several, or a dict of them, as a dict. A stack of models counts as several."""
+    if isinstance(things, Model) and things.transitions.ndim == 4:
+        things = [
+            jax.tree.map(lambda leaf, i=i: leaf[i], things) for i in range(len(things.rewards))
+        ]
+    if not isinstance(things, Mapping):
+        several = isinstance(things, Iterable) and not isinstance(things, kind | str)
+        listed = list(things) if several else [things]
+        names = range(len(listed)) if kind is Model else _unique(map(_name_of, listed))
+        things = dict(zip(names, listed, strict=True))
+    if not things:
+        raise ValueError(f"A sweep needs at least one of its {plural}.")
+    for thing in things.values():
+        if not isinstance(thing, kind):
+            raise TypeError(f"{plural} must be {kind.__name__} objects, but one is {thing!r}.")
+    return dict(things)
+
+
+def as_horizons(steps: Any) -> list[int]:
+    """One number of steps or several, in rising order."""
+    given = np.ravel(np.asarray(list(steps) if isinstance(steps, set) else steps)).tolist()
+    if not given:
+        raise ValueError("A sweep needs at least one number of steps.")
+    return sorted({as_count(each, "steps") for each in given})
+
+
+def check_size(*axes: Any) -> None:
+    if (rows := np.prod([len(axis) for axis in axes], dtype=float)) > _MOST_ROWS:
+        raise ValueError(f"This sweep has {rows:,.0f} rows, and the limit is {_MOST_ROWS:,}.")
+
+
+def plan_simulations(
+    models: dict[Hashable, Model], designs: dict[Hashable, Design], horizons: list[int], start: Any
+) -> list[Simulation]:
+    """Horizons for which a design makes the very same plan are checkpoints of one simulation."""
+    simulations: list[Simulation] = []
+    for model_name, model in models.items():
+        for design_name, design in designs.items():
+            try:
+                as_law(start, model)
+                plans = [make_plan(model, design, steps) for steps in horizons]
+            except ValueError as error:
+                error.add_note(f"This is design {design_name!r} on model {model_name!r}.")
+                raise
+            for index, (plan, steps) in enumerate(zip(plans, horizons, strict=True)):
+                if index and _same(plan, plans[index - 1]):
+                    last = simulations[-1]
+                    simulations[-1] = last._replace(horizons=(*last.horizons, steps))
+                else:
+                    names = len(simulations), model_name, design_name
+                    simulations.append(Simulation(*names, model, plan, (steps,)))
+    return simulations
+
+
+def group_by_shape(simulations: list[Simulation]) -> list[list[Simulation]]:
+    """Simulations that differ only in their numbers, and so can run as one batch."""
+    groups = collections.defaultdict(list)
+    for each in simulations:
+        leaves, structure = jax.tree.flatten((each.model, each.plan))
+        groups[structure, tuple(map(jax.typeof, leaves)), each.horizons].append(each)
+    return list(groups.values())
+
+
+def _same(first: Plan, second: Plan) -> bool:
+    (these, this), (those, that) = jax.tree.flatten(first), jax.tree.flatten(second)
+    return this == that and all(map(np.array_equal, these, those))
+
+
+def _name_of(thing: Any) -> str:
+    """The call that would make it, less the arguments that are defaults or arrays."""
+    if not dataclasses.is_dataclass(thing) or isinstance(thing, type):
+        return repr(thing)
+    arguments = []
+    for name, parameter in inspect.signature(type(thing).__init__).parameters.items():
+        value = getattr(thing, name, None)
+        if isinstance(value, jax.Array | np.ndarray | np.generic) and value.ndim == 0:
+            value = value.item()
+        if isinstance(value, int | float | str) and value != parameter.default:
+            shown = f"{value:g}" if isinstance(value, float) else repr(value)
+            arguments.append(
+                f"{name}={shown}"
+                if parameter.kind == parameter.KEYWORD_ONLY
+                or parameter.default is not parameter.empty
+                else shown
+            )
+    return f"{type(thing).__name__}({', '.join(arguments)})"
+
+
+def _unique(names: Iterable[str]) -> list[str]:
+    seen: collections.Counter[str] = collections.Counter()
+    unique = []
+    for name in names:
+        seen[name] += 1
+        unique.append(name if seen[name] == 1 else f"{name} #{seen[name]}")
+    return unique

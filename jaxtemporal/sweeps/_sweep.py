@@ -1,0 +1,213 @@
+"""Every design and estimator, on every model, at every horizon."""
+
+import math
+import os
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+from tqdm import tqdm
+
+from .._arrays import as_count
+from .._machine import free_memory
+from .._status import SolveError, is_eager
+from ..designs._contract import Design
+from ..estimators._contract import Estimator
+from ..estimators._mle import MLE
+from ..markov._model import Model, treatment_effect
+from ..optimal._design import optimal_design
+from ..simulation._launch import launch
+from ..simulation._layout import Layout, plan_layout, result_bytes
+from ..simulation._setup import check_key, prepare
+from . import _hosts
+from ._folder import Folder
+from ._grid import Simulation, as_horizons, check_size, group_by_shape, named, plan_simulations
+from ._identity import digest
+from ._record import Record
+from ._table import Sample, Table
+
+# A chunk, the most that a kill can cost, gives each core or card about this much work and no more.
+_STEPS_A_CHUNK = 2**30
+_TILES_A_CHUNK = 128
+_CHUNK_BYTES = 2**27
+
+
+class _Truth(NamedTuple):
+    effect: np.ndarray
+    least_variance: float
+
+
+class _Request(NamedTuple):
+    """What all of a sweep's simulations share."""
+
+    key: PRNGKeyArray
+    estimators: list[Estimator]
+    replications: int
+    start: Any
+    truths: dict[Hashable, _Truth]
+
+
+def sweep(
+    key: PRNGKeyArray,
+    models: Any,
+    designs: Any,
+    estimators: Any = None,
+    *,
+    steps: Any = 100_000,
+    replications: int = 1024,
+    start: Any = None,
+    save: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> Table:
+    """Score each combination over many runs, in memory that does not grow with their number.
+
+    A row sums up the runs that `simulate` gives with the same key, so designs share their random
+    numbers. Estimators share one simulation, and so do horizons unless the design depends on them.
+    The work is spread over all devices, and over all processes joined by `jax.distributed`.
+
+    Args:
+        key: a JAX random key.
+        models: one model, a list, a stack made by `jax.vmap`, or a dict whose keys name them.
+        designs: one design, a list or a dict.
+        estimators: one estimator, a list or a dict; `MLE()` by default.
+        steps: one horizon, or several.
+        replications: the number of runs behind each row.
+        start: as in `simulate`.
+        save: a folder in which to keep progress. The same call goes on from where it stopped.
+        progress: whether to show a progress bar.
+
+    >>> from jaxtemporal import designs, models
+    >>> windows = {window: designs.Switchback(window) for window in (10, 100)}
+    >>> table = sweep(jax.random.key(0), models.queue(10), windows, steps=[1e4, 1e5])
+    >>> print(f"{table.where(design=100, steps=100_000)[0]['rmse']:.1f}")
+    0.1
+    """
+    check_key(key)
+    models, designs = named(models, Model, "models"), named(designs, Design, "designs")
+    estimators = named(MLE() if estimators is None else estimators, Estimator, "estimators")
+    if not is_eager(key, [list(each.values()) for each in (models, designs, estimators)], steps):
+        raise ValueError("sweep cannot run under jit, vmap or grad. Use simulate there.")
+    horizons, replications = as_horizons(steps), as_count(replications, "replications")
+    check_size(models, designs, estimators, horizons)
+    simulations = plan_simulations(models, designs, horizons, start)
+    records = [
+        Record.empty(each.model, len(each.horizons), len(estimators), replications)
+        for each in simulations
+    ]
+
+    folder = None
+    if save is not None or jax.process_count() > 1:
+        arguments = {
+            "random numbers": key,
+            "models": list(models.values()),
+            "designs": list(designs.values()),
+        }
+        arguments |= {"estimators": list(estimators.values()), "steps": horizons}
+        arguments |= {"replications": replications, "starting states": start}
+        identity = {name: digest(value) for name, value in arguments.items()}
+        _hosts.check_agreement(identity | {"save settings": digest(save is None)})
+    if save is not None:
+        folder = Folder(save, identity)
+        saved = _hosts.on_first(folder.read) or {}
+        records = _hosts.from_first([saved.get(*each) for each in enumerate(records)])
+
+    truths = {name: _truth_of(model) for name, model in models.items()}
+    request = _Request(key, list(estimators.values()), replications, start, truths)
+    with tqdm(
+        total=sum(replications * each.horizons[-1] for each in simulations),
+        initial=sum(int(records[each.number].done) * each.horizons[-1] for each in simulations),
+        unit="step",
+        unit_scale=True,
+        leave=False,
+        disable=not (progress and _hosts.is_first()),
+    ) as bar:
+        for group in group_by_shape(simulations):
+            for number, record in _run_group(request, group, records, bar.update):
+                records[number] = record
+                if folder is not None:
+                    _hosts.on_first(lambda n=number: folder.write(n, records[n]))  # type: ignore[misc]
+    return _tabulate(request, simulations, records, list(estimators))
+
+
+def _truth_of(model: Model) -> _Truth:
+    try:
+        least_variance = float(optimal_design(model).variance)
+    except SolveError:
+        least_variance = math.nan
+    return _Truth(np.asarray(treatment_effect(model), float).reshape(-1), least_variance)
+
+
+def _run_group(
+    request: _Request,
+    group: list[Simulation],
+    records: list[Record],
+    progress: Callable[[int], Any],
+) -> Iterator[tuple[int, Record]]:
+    """Run simulations of one shape a stack at a time, and give their records after each chunk."""
+    first, hosts = group[0], jax.process_count()
+    share = math.ceil(request.replications / hosts)
+    layout = plan_layout(
+        first.model, first.plan.design, request.estimators, share, simulations=len(group)
+    )
+    # Hosts may differ, but must cut the work alike.
+    size = _chunk_size(first, layout, len(request.estimators)) * hosts
+    size, height = _hosts.from_first(np.array([size, layout.stack])).tolist()
+    layout = layout._replace(stack=height)
+
+    for bottom in range(0, len(group), height):
+        stack = group[bottom : bottom + height]
+        resumed = min(int(records[each.number].done) for each in stack)
+        if resumed == request.replications:
+            continue
+        setups = [prepare(request.key, each.model, each.plan, request.start)[0] for each in stack]
+
+        def run(part: range, setups: list = setups) -> Any:
+            def report(runs: int) -> None:
+                progress(runs * hosts * len(setups) * first.horizons[-1])
+
+            return launch(setups, request.estimators, first.horizons, part, layout, report)
+
+        for begin in range(resumed, request.replications, size):
+            chunk = range(begin, min(begin + size, request.replications))
+            outcomes = _hosts.share_out(chunk, run)
+            for place, each in enumerate(stack):
+                # A kill between two files' writes leaves one simulation ahead of the next.
+                record = records[each.number]
+                if (new := slice(max(int(record.done) - begin, 0), None)).start < len(chunk):
+                    own = jax.tree.map(lambda leaf, at=(new, place): leaf[at], outcomes)
+                    yield each.number, record.add(own, request.truths[each.model_name].effect)
+
+
+def _chunk_size(simulation: Simulation, layout: Layout, estimators: int) -> int:
+    """Whole rounds of tiles, so that no core waits for another."""
+    at_once = layout.replications * layout.threads
+    steps = layout.lanes * layout.stack * simulation.horizons[-1]
+    held = (
+        at_once
+        * layout.stack
+        * len(simulation.horizons)
+        * result_bytes(simulation.model, estimators)
+    )
+    room = min(_CHUNK_BYTES, free_memory() // 32)
+    return at_once * max(min(_STEPS_A_CHUNK // steps, _TILES_A_CHUNK, room // held), 1)
+
+
+def _tabulate(
+    request: _Request, simulations: list[Simulation], records: list[Record], names: list[Hashable]
+) -> Table:
+    """Rows in the order of the arguments: by model, design, estimator, horizon and arm."""
+    places: dict[tuple, list] = {}
+    for simulation, record in zip(simulations, records, strict=True):
+        effect, least_variance = request.truths[simulation.model_name]
+        for index in np.ndindex(record.origin.shape):
+            horizon, estimator, arm = index
+            steps, visits = simulation.horizons[horizon], record.visits[horizon]
+            labels = simulation.model_name, simulation.design_name, names[estimator]
+            row = dict(zip(("model", "design", "estimator"), labels, strict=True))
+            row |= {"steps": steps, "arm": arm + 1, "effect": float(effect[arm])}
+            row |= record.scores.columns(index, request.replications, least_variance / steps)
+            sample = Sample(record.kept[:, horizon, estimator, arm], visits / max(visits.sum(), 1))
+            places.setdefault(labels, []).append((row, sample))
+    return Table(*zip(*(pair for pairs in places.values() for pair in pairs), strict=True))

@@ -1,0 +1,117 @@
+"""The result of a sweep."""
+
+import html
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from .._display import format_table
+
+# Each printed column's heading and format.
+_FORMATS = {
+    "model": ("model", ""),
+    "design": ("design", ""),
+    "estimator": ("estimator", ""),
+    "steps": ("steps", ",d"),
+    "arm": ("arm", "d"),
+    "bias": ("bias", "#.3g"),
+    "bias_error": ("±", "#.2g"),
+    "sd": ("SD", "#.3g"),
+    "rmse": ("RMSE", "#.3g"),
+    "relative_mse": ("n·MSE/V*", ",.2f"),
+    "coverage": ("coverage", ".1%"),
+    "power": ("power", ".1%"),
+    "width": ("width", "#.3g"),
+    "failed": ("failed", ",d"),
+}
+NAMES = "model", "design", "estimator"
+_MOST_ROWS_SHOWN = 60
+
+
+class Sample(NamedTuple):
+    """What lies behind a row: its first estimates, and the share of all steps in each cell."""
+
+    estimates: Float[np.ndarray, " kept"]
+    occupancy: Float[np.ndarray, "A S"]
+
+
+class Table(Sequence[Any]):
+    """A tidy table: a sequence of dicts, which `pandas.DataFrame` and `polars.DataFrame` accept.
+
+    `table[0]` is a row, `table["bias"]` a column, and `table.where(steps=1000)` a smaller table.
+
+    Attributes:
+        samples: for each row, a `Sample` of its runs.
+    """
+
+    def __init__(self, rows: Iterable[dict[str, Any]], samples: Iterable[Sample]) -> None:
+        self._rows, self.samples = list(rows), list(samples)
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self._rows[0]) if self._rows else []
+
+    def where(self, **values: Any) -> "Table":
+        """The rows that have these values."""
+        chosen = list(range(len(self)))
+        for name, value in values.items():
+            column = self._column(name)
+            if value not in column:
+                known = ", ".join(map(repr, list(dict.fromkeys(column))[:12]))
+                raise ValueError(f"No row has {name}={value!r}. There are {known}.")
+            chosen = [index for index in chosen if column[index] == value]
+        return Table((self._rows[i] for i in chosen), (self.samples[i] for i in chosen))
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return Table(self._rows[index], self.samples[index])
+        if isinstance(index, str):
+            dtype = object if index in NAMES else None
+            return np.fromiter(self._column(index), dtype or type(self._rows[0][index]))
+        return self._rows[index]
+
+    def __eq__(self, other: object) -> bool:
+        # Text compares floats exactly, and lets NaN equal NaN.
+        return isinstance(other, Table) and repr(self._rows) == repr(other._rows)
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __repr__(self) -> str:
+        cells = format_rows(self._rows[:_MOST_ROWS_SHOWN], self._rows)
+        return format_table(cells, sum(heading in NAMES for heading in cells[0])) + self._rest("\n")
+
+    def _repr_html_(self) -> str:
+        headings, *rows = format_rows(self._rows[:_MOST_ROWS_SHOWN], self._rows)
+        lines = [_html_row("th", headings), *(_html_row("td", row) for row in rows)]
+        return f"<table>{''.join(lines)}</table>{self._rest('')}"
+
+    def _rest(self, separator: str) -> str:
+        hidden = len(self) - _MOST_ROWS_SHOWN
+        return f"{separator}(and {hidden:,} more rows)" if hidden > 0 else ""
+
+    def _column(self, name: str) -> list[Any]:
+        if name not in self.columns:
+            raise KeyError(f"There is no column {name!r}. There are {', '.join(self.columns)}.")
+        return [row[name] for row in self._rows]
+
+
+def format_rows(shown: list[dict[str, Any]], rows: list[dict[str, Any]]) -> list[list[str]]:
+    """Headings and cells for the rows shown. A model or arm that all rows share is left out."""
+    names = [name for name in _FORMATS if all(name in row for row in rows[:1])]
+    names = [n for n in names if n not in ("model", "arm") or len({row[n] for row in rows}) > 1]
+    cells = ([_format_cell(row[name], _FORMATS[name][1]) for name in names] for row in shown)
+    return [[_FORMATS[name][0] for name in names], *cells]
+
+
+def _format_cell(value: Any, style: str) -> str:
+    return "-" if isinstance(value, float) and math.isnan(value) else format(value, style)
+
+
+def _html_row(tag: str, cells: list[str]) -> str:
+    return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
