@@ -40,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="jaxtemporal", description="Design and simulate A/B tests on Markov chains."
     )
-    summary = "Find a model's optimal design, and simulate it beside coin flips and switchbacks."
+    summary = "Find a model's optimal design, and simulate it beside the other designs."
     commands = parser.add_subparsers(dest="command", required=True)
     add = commands.add_parser("compare", help=summary, description=summary).add_argument
     names = ", ".join(models.__all__)
@@ -50,6 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--replications", type=float, default=2000, help="runs a design (default: 2000)")
     add("--window", type=int, default=200, help="steps in a switchback window (default: 200)")
     add("--burn-in", type=int, help="steps dropped from each window (default: a quarter)")
+    add("--quick", action="store_true", help="only coins, switchbacks and the oracle")
     add("--seed", type=int, default=0, help="the random seed (default: 0)")
     add("--table", type=Path, metavar="FILE.csv", help="write the table here")
     add("--plot", type=Path, metavar="FILE.png", help="write a plot here (.png, .svg or .pdf)")
@@ -61,7 +62,7 @@ def _compare(options: argparse.Namespace) -> None:
     _check_output(options.plot, _PLOT_SUFFIXES)
     if not 0 <= options.seed < 2**63:
         raise ValueError(f"--seed must be from 0 to 2^63 - 1, not {options.seed}.")
-    candidates = usual_candidates(options.window, options.burn_in)
+    candidates = usual_candidates(options.window, options.burn_in, quick=options.quick)
     model = _read_model(options.model, options.parameters)
     usual_steps = 20_000 if options.model == "hu_wager" else 100_000
     replications = as_count(options.replications, "replications")

@@ -35,6 +35,12 @@ def birth_death(up, down):
     return moves + np.diag(1 - moves.sum(axis=1))
 
 
+def far_apart():
+    """Each arm drives the system to its own end, and a coin would almost never cross."""
+    slow, fast = np.full(30, 0.15), np.full(30, 0.55)
+    return jt.Model([birth_death(slow, fast), birth_death(fast, slow)], [np.arange(30)] * 2)
+
+
 def textbook(chain, rewards):
     """π, g, σ² and Z by a plain inverse. Rewards are by state or by move."""
     size = len(chain)
@@ -52,6 +58,13 @@ def assert_mean(samples, expected, slack=0.0):
     samples = np.asarray(samples, float)
     error = samples.std(axis=0, ddof=1) / np.sqrt(len(samples))
     np.testing.assert_array_less(abs(samples.mean(axis=0) - expected), 4.5 * error + slack + 1e-12)
+
+
+def assert_between(samples, least, most):
+    """The samples' mean is in this range, give or take two standard errors."""
+    samples = np.asarray(samples, float)
+    margin = 2 * samples.std(ddof=1) / np.sqrt(len(samples))
+    assert least - margin <= samples.mean() <= most + margin
 
 
 def covers(runs, effect):

@@ -5,7 +5,7 @@ import pytest
 
 from jaxtemporal.cli import main
 
-QUICK = ["--steps", "1e4", "--replications", "200"]
+QUICK = ["--steps", "1e4", "--replications", "200", "--quick"]
 
 
 def test_a_built_in_model_with_a_table_and_a_plot(tmp_path, capsys):
@@ -24,8 +24,12 @@ def test_a_built_in_model_with_a_table_and_a_plot(tmp_path, capsys):
 def test_a_model_file(tmp_path, capsys):
     model = {"transitions": [[[1]], [[1]]], "rewards": [[1], [3]], "reward_variance": 1}
     (tmp_path / "model.json").write_text(json.dumps(model))
-    assert main(["compare", str(tmp_path / "model.json"), *QUICK]) == 0
-    assert "True effect: 2\nLeast variance: V* = 4 " in capsys.readouterr().out
+    assert main(["compare", str(tmp_path / "model.json"), *QUICK[:-1]]) == 0
+    printed = capsys.readouterr().out
+    assert "True effect: 2\nLeast variance: V* = 4 " in printed
+    # With one state and no carryover every method is right, so all have a row with no failure.
+    for name in "online, MLE", "regenerative", "online regenerative", "coin, diff", "optimal sw":
+        assert any(line.startswith(name) and line.endswith(" 0") for line in printed.splitlines())
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import pytest
 from support import KEY, dense_model
 
 import jaxtemporal as jt
+from jaxtemporal import designs, estimators
 
 QUIET_IMPORT = """
 import sys, jax
@@ -22,10 +23,18 @@ def test_import_changes_nothing_and_starts_no_back_end():
     assert subprocess.check_output([sys.executable, "-c", QUIET_IMPORT]).split() == [b"3"]
 
 
-@pytest.mark.parametrize("estimator", [jt.estimators.MLE(), jt.estimators.SampleAverage(1)])
-def test_the_whole_path_lowers_for_cuda_without_callbacks(float32, estimator):
+@pytest.mark.parametrize(
+    ("design", "estimator"),
+    [
+        (designs.Oracle(), estimators.SampleAverage(1)),
+        (designs.Online(), estimators.MLE()),
+        (designs.OnlineRegenerative(), estimators.DifferencesInQ()),
+        (designs.OptimalSwitchback(3), estimators.HorvitzThompson(3)),
+    ],
+)
+def test_the_whole_path_lowers_for_cuda_without_callbacks(float32, design, estimator):
     def run(key, model):
-        return jt.simulate(key, model, jt.designs.Oracle(), estimator)
+        return jt.simulate(key, model, design, estimator)
 
     lowered = jax.jit(run).trace(KEY, dense_model()).lower(lowering_platforms=("cuda",))
     assert "callback" not in lowered.as_text()

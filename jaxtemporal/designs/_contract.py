@@ -56,6 +56,11 @@ class StatefulDesign(Design):
         """The design with new numbers, given its observer's accumulator. Runs before `update`."""
 
 
+def has_rule(design: Design) -> bool:
+    """Whether the design does anything but draw at every step."""
+    return type(design).decide is not Design.decide
+
+
 def adapts(design: Design) -> bool:
     """Whether the design ever changes its table."""
     return design.next_update(jnp.int32(0)) is not None

@@ -21,6 +21,7 @@ from ._contract import DRAW, HOLD, Design, StatefulDesign
 from ._planning import FIRST_REFIT, known_model, next_refit
 
 _NOWHERE = -1
+_LEAST_SHARE = 0.01
 # Each change of state leaves one cycle unfinished, which biases the average, so few are made.
 _WORTH_MOVING = 2
 
@@ -44,14 +45,13 @@ class Regenerative(Design):
 
     def plan(self, model: Model, steps: ArrayLike) -> Design:
         _check_state(self.state, model)
-        planned, returns, status = _plan(known_model(self.model, model), self.state)
+        planned, returns, status = _plan(known_model(self.model, model), self.state, steps)
         raise_on_failure(status, "The regenerative design")
-        if is_eager(returns, steps) and np.min(returns) * steps < 1:
-            which = "Even the best choice, state" if self.state is None else "State"
+        if self.state is not None and is_eager(returns) and np.min(returns) * steps < 1:
             raise ValueError(
-                f"{which} {planned.state}, holds only {np.min(returns):.2g} of arm "
-                f"{np.argmin(returns)}'s time, so {steps:,} steps would hardly finish a cycle. "
-                "A regenerative design needs a state that every arm often returns to."
+                f"Arm {np.argmin(returns)} spends {np.min(returns):.2g} of its time in state "
+                f"{self.state}, so {steps:,} steps would hardly finish a cycle. Choose a state "
+                "that every arm often returns to, or leave the choice to the design."
             )
         return planned
 
@@ -62,8 +62,8 @@ class Regenerative(Design):
 class OnlineRegenerative(Design):
     """`Regenerative` with no model: it learns σ̄ from its cycles, and π from its visits.
 
-    It revises its choices after 256 steps, and whenever the run has doubled since. If it has to find
-    its state, it spends those first steps on each arm in turn.
+    It revises its choices after 256 steps, and whenever the run has doubled since. If it has to
+    find its state, it spends those first steps on each arm in turn.
 
     Args:
         state: where the arm may change. By default it learns that too.
@@ -138,16 +138,17 @@ def _check_state(state: Any, model: Model) -> None:
 
 
 @jax.jit
-def _plan(model: Model, state: Array | None) -> tuple[_Cycling, Array, Array]:
+def _plan(model: Model, state: Array | None, steps: Array) -> tuple[_Cycling, Array, Array]:
     """The design, each arm's share of time in its state, and a status."""
     arms, _ = solve_arms(model)
-    state = jnp.int32(_cycle_lengths(arms.stationary).argmin() if state is None else state)
-    returns = arms.stationary.at[:, state].get(mode="fill", wrap_negative_indices=False)
-    # Even an arm with no noise needs some cycles.
-    chances = jnp.maximum(_best_shares(arms.variance), 0.01) * returns
+    # No cycle outlasts the run, and even an arm with no noise needs some.
+    returns = jnp.maximum(arms.stationary, 1 / jnp.asarray(steps, arms.stationary.dtype))
+    shares = jnp.maximum(_best_shares(arms.variance), _LEAST_SHARE)
+    state = jnp.int32(_cycle_lengths(returns).argmin() if state is None else state)
+    chances = shares * returns.at[:, state].get(mode="fill", wrap_negative_indices=False)
     status = first_failure(*arms.status)
-    chances = jnp.where(returns.all(), chances / chances.sum(), jnp.nan)
-    return _Cycling(state, nan_on_failure(status, chances)), returns, status
+    planned = _Cycling(state, nan_on_failure(status, chances / chances.sum()))
+    return planned, arms.stationary[:, state], status
 
 
 def _cycle_lengths(returns: Float[Array, "A S"]) -> Float[Array, " S"]:

@@ -39,6 +39,10 @@ class Switchback(Design):
         self.order = order
         self.coin = Bernoulli(probability)
 
+    @property
+    def probability(self) -> Any:
+        return self.coin.probability
+
     def init(self, model: Model, steps: ArrayLike) -> Float[Array, "A S"]:
         # A traced window cannot raise; NaN gives its runs a status instead.
         return jnp.where(self.window >= 1, self.coin.init(model, steps), jnp.nan)

@@ -48,7 +48,7 @@ def check_every_arm_ran(tally: Tally) -> None:
         raise ValueError(f"The tally has no steps on arm {ran.argmin()}. Arms count from 0.")
 
 
-def well_supported(stationary: Float[Array, "A S"], visits: Array, prior: ArrayLike) -> Array:
+def well_supported(stationary: Float[Array, "A S"], visits: Array, prior: Array | float) -> Array:
     """Whether each arm's fitted law keeps, for the most part, to cells that were really seen."""
     fewest, limit = jnp.where(prior > 0, 2, 30), jnp.where(prior > 0, 1 / 3, 0.01)
     return jnp.where(visits < fewest, stationary, 0).sum(axis=1) <= limit

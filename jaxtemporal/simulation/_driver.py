@@ -21,7 +21,7 @@ from ._alias import draw
 from ._noise import add_up_tally, draw_tally
 from ._random import Purpose, Stream
 from ._readers import lanes_first, start_reading
-from ._sampler import fused_table, look_up
+from ._sampler import look_up
 from ._setup import Setup
 from ._walk import Walk, decide, take_steps
 
@@ -61,7 +61,7 @@ def begin(
     walk = Walk(
         streams,
         designs,
-        *_copies((setup.policy, setup.drawn), lanes if adaptive else 1),
+        _copies(setup.policy, lanes if adaptive else 1),
         code=code,
         window=jnp.zeros_like(decision),
         propensity=jnp.ones(lanes, dtype),
@@ -150,16 +150,14 @@ def _update(setup: Setup, tile: Tile, step: Array) -> Tile:
         usable = jnp.isfinite(proposed).all()
         policy = jnp.where(usable, proposed, policy)
         status = first_failure(lane.status, require(usable, Status.INVALID_INPUT))
-        return tally, own, policy, fused_table(setup.transitions, policy), status
+        return tally, own, policy, status
 
     lanes = seen_by(tile), walk.policies, walk.designs, observed
-    tally, designs, policies, tables, status = map_in_tiles(
+    tally, designs, policies, status = map_in_tiles(
         jax.vmap(update_lane), setup.model.num_states, *lanes
     )
     counts, noise = jax.tree.map(jnp.zeros_like, (walk.counts, walk.noise))
-    walk = walk._replace(
-        designs=designs, policies=policies, tables=tables, counts=counts, noise=noise
-    )
+    walk = walk._replace(designs=designs, policies=policies, counts=counts, noise=noise)
     return Tile(walk, tally, jnp.full_like(status, step), status)
 
 
@@ -174,9 +172,13 @@ def _tally_of(setup: Setup, lane: Seen) -> Tally:
 
 
 def _unless(found: Estimate, status: Array) -> Estimate:
+    """An estimate that is not a number fails its run, whatever its estimator says."""
     if not isinstance(found, Estimate):
         raise TypeError(f"An estimator's finish must return an Estimate, not {found!r}.")
-    return found.unless(status)
+    finite = require(
+        (found.status != 0) | jnp.isfinite(found.estimate).all(), Status.NOT_IDENTIFIED
+    )
+    return found.unless(first_failure(status, finite))
 
 
 def _with_observer(setup: Setup, readers: tuple[Estimator, ...]) -> tuple[Estimator, ...]:

@@ -89,7 +89,7 @@ def _run_tile(
     tile = program(begin, lanes=lanes, tallied=len(readers) < len(estimators))(
         setup, first, readers
     )
-    without_design = setup._replace(design=None, held=None)  # type: ignore[arg-type]
+    without_design = setup._replace(design=None, tables=None)  # type: ignore[arg-type]
     outcomes = []
     for start, stop in zip([0, *horizons], horizons, strict=False):
         tile, visits = program(_reach)(setup, tile, readers, noisy, start, stop)
@@ -129,8 +129,13 @@ def _program(
         if len(devices) == 1:
             return on_stack(setup, own, shared)
         split, whole = PartitionSpec(_AXIS), PartitionSpec()
-        specs = {"in_specs": (whole, split, whole), "out_specs": split}
-        sharded = jax.shard_map(on_device, mesh=_mesh(devices), check_vma=False, **specs)
+        sharded = jax.shard_map(
+            on_device,
+            mesh=_mesh(devices),
+            in_specs=(whole, split, whole),
+            out_specs=split,
+            check_vma=False,
+        )
         return sharded(setup, own, shared)
 
     return jit_widely(on_devices, donate_argnums=(1,) if stage is _reach else ())

@@ -17,7 +17,6 @@ from ._sampler import Coding
 # On a CPU, more lanes than this, or more counters, fall out of the cache.
 _MOST_LANES = 256
 _MOST_COUNTERS = 2**20
-_MOST_TABLE_ENTRIES = 2**17
 
 
 class Layout(NamedTuple):
@@ -65,16 +64,14 @@ def plan_layout(
     check_memory(kept_bytes + at_once * lane_bytes, request, "Run fewer at a time, or use sweep.")
 
     most = min((free_memory() - kept_bytes) // (4 * at_once * lane_bytes), 2**31 // counters)
-    adaptive = adapts(design)
     if on_cpu():
-        cached = (_MOST_TABLE_ENTRIES if adaptive else _MOST_COUNTERS) // counters
-        most = min(most, _MOST_LANES, max(cached, 64))
+        most = min(most, _MOST_LANES, max(_MOST_COUNTERS // counters, 64))
     most = 1 << max(most, 1).bit_length() - 1
     share = math.ceil(replications / (threads * len(devices)))
     lanes = math.ceil(share / math.ceil(share / most))
     lanes += -lanes % min(1 << (lanes - 1).bit_length(), 32)
     # Adaptive designs update at times of their own, so they cannot keep in step.
-    stack = 1 if adaptive else min(most // lanes, simulations)
+    stack = 1 if adapts(design) else min(most // lanes, simulations)
     return Layout(devices, threads, lanes, math.ceil(simulations / math.ceil(simulations / stack)))
 
 

@@ -27,6 +27,7 @@ class Purpose(enum.IntEnum):
     MOVES = 1
     STEP_NOISE = 2
     EDGE_NOISE = 3
+    ARMS = 4
 
 
 def philox(key: Array, left: Array, right: Array) -> tuple[Array, Array]:

@@ -4,6 +4,7 @@ A move is coded as the bits (state, arm, next state), each field padded to a pow
 is the walk's whole state, and also the index of the counter that the move adds to.
 """
 
+import itertools
 from typing import NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, UInt32
 
+from .._arrays import add_up
 from ..designs._contract import DRAW, HOLD
 from ._alias import alias_table, draw
 
@@ -52,19 +54,16 @@ class Coding(NamedTuple):
         return padded[: self.num_arms, :, : self.num_states]
 
 
-def fused_table(
-    transitions: Float[Array, "A S S"], policy: Float[Array, "A S"]
-) -> UInt32[Array, " codes"]:
-    """For each state, the alias table over (arm, next state)."""
-    joint = Coding(*policy.shape).by_code(policy[..., None] * transitions)
-    return jax.vmap(alias_table)(joint).ravel()
-
-
-def held_tables(transitions: Float[Array, "A S S"]) -> UInt32[Array, "A codes"]:
-    """The fused tables of the policies that always run one arm."""
-    arms, states = transitions.shape[:2]
-    policies = jnp.eye(arms, dtype=transitions.dtype)[..., None].repeat(states, axis=2)
-    return jax.vmap(fused_table, (None, 0))(transitions, policies)
+def fused_tables(
+    transitions: Float[Array, "A S S"], policy: Float[Array, "A S"], holds: bool
+) -> UInt32[Array, "tables codes"]:
+    """For each state, the alias table over (arm, next state): the policy's, then each arm's."""
+    coding, policies = Coding(*policy.shape), policy[None]
+    if holds:
+        always = jnp.eye(len(policy), dtype=policy.dtype)[..., None]
+        policies = jnp.concatenate([policies, always.repeat(coding.num_states, axis=2)])
+    joint = jax.vmap(coding.by_code)(policies[..., None] * transitions[None])
+    return jax.vmap(alias_table)(lax.collapse(joint, 0, 2)).reshape(len(policies), -1)
 
 
 def look_up(table: Array, index: Array) -> Array:
@@ -75,19 +74,29 @@ def look_up(table: Array, index: Array) -> Array:
 def advance(
     coding: Coding,
     tables: UInt32[Array, "tables codes"],
-    drawing: int,
     code: UInt32[Array, " lanes"],
     decision: Int[Array, "#lanes"],
     word: UInt32[Array, " lanes"],
 ) -> UInt32[Array, " lanes"]:
     """The next move in each lane, given the last one and the design's decision.
 
-    The first `drawing` tables draw an arm: one for all lanes, or one each. Any others hold one.
+    The first table draws an arm. The others, if the design needs them, each hold one.
     """
-    table = lax.iota(jnp.int32, drawing)
-    if len(tables) > drawing:
-        arm = jnp.where(decision == HOLD, coding.arm(code), decision % coding.num_arms)
-        table = jnp.where(decision == DRAW, table, drawing + arm)
     row = code % coding.slots * coding.outcomes
-    index = table.astype(jnp.uint32) * coding.size + (row | word % coding.outcomes)
+    index = row | word % coding.outcomes
+    if len(tables) > 1:
+        arm = jnp.where(decision == HOLD, coding.arm(code), decision % coding.num_arms)
+        index += jnp.where(decision == DRAW, 0, 1 + arm).astype(jnp.uint32) * coding.size
     return row | draw(look_up(tables.ravel(), index), word, coding.outcomes)
+
+
+def arm_thresholds(policies: Float[Array, "lanes A S"]) -> list[UInt32[Array, " lanes*S"]]:
+    """For each arm but the last, the 31-bit number below which it or an earlier arm is drawn."""
+    totals = list(itertools.accumulate(policies.swapaxes(0, 1)))
+    return [(each / totals[-1] * 2.0**31).astype(jnp.uint32).ravel() for each in totals[:-1]]
+
+
+def draw_arm(thresholds: list[Array], state: Int[Array, " lanes"], word: Array) -> Array:
+    """An arm from each lane's own table, which changes too often to be worth fusing."""
+    own = lax.iota(state.dtype, len(state)) * (len(thresholds[0]) // len(state)) + state
+    return add_up((word >> 1 >= look_up(each, own)).astype(jnp.int32) for each in thresholds)

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
 from .._arrays import as_count, as_numbers
 from .._status import Status, first_failure, is_eager, raise_on_failure, require
-from ..designs._contract import Design, adapts
+from ..designs._contract import Design, adapts, has_rule
 from ..designs._markov import Markov
 from ..markov._excursions import excursions
 from ..markov._model import Model, arm_transitions, check_model
@@ -18,7 +18,7 @@ from ..optimal._variance import as_policy, normalised_policy
 from ._alias import alias_table
 from ._noise import NoisyEdges, noisy_edges
 from ._random import Stream
-from ._sampler import Coding, fused_table, held_tables
+from ._sampler import Coding, fused_tables
 
 
 class Plan(NamedTuple):
@@ -29,14 +29,12 @@ class Plan(NamedTuple):
 
 
 class Setup(NamedTuple):
-    """What all replications share. `drawn`, `held` and `start` are alias tables."""
+    """What all replications share. `tables` and `start` are alias tables."""
 
     model: Model
     design: Design
     policy: Float[Array, "A S"]
-    transitions: Float[Array, "A S S"]
-    drawn: UInt32[Array, " codes"]
-    held: UInt32[Array, "A codes"] | None
+    tables: UInt32[Array, "tables codes"]
     start: UInt32[Array, " slots"]
     noisy: NoisyEdges
     stream: Stream
@@ -58,7 +56,7 @@ def make_plan(model: Model, design: Design, steps: Any) -> Plan:
         raise TypeError(f"design must be a design, such as designs.Bernoulli(), not {design!r}.")
     design = design.plan(model, steps)
     policy = as_policy(design.init(model, steps), model)
-    if not (_has_rule(design) or adapts(design)):
+    if not (has_rule(design) or adapts(design)):
         # All such designs then share one compilation.
         design = Markov(policy)
     return Plan(design, policy if is_eager(steps) else jnp.where(steps > 0, policy, jnp.nan))
@@ -70,10 +68,10 @@ def prepare(
     """The shared tables, and each arm's stationary law."""
     check_key(key)
     stationary, solved = _stationary_laws(model)
-    setup = _build(key, model, plan.policy, stationary, solved, as_law(start, model))
+    holds = has_rule(plan.design) or adapts(plan.design)
+    setup = _build(key, model, plan.policy, stationary, solved, as_law(start, model), holds)
     raise_on_failure(setup.status, "The model")
-    held = _held_tables(setup.transitions) if _has_rule(plan.design) else None
-    return setup._replace(design=plan.design, held=held), stationary
+    return setup._replace(design=plan.design), stationary
 
 
 def as_law(start: Any, model: Model) -> Array | None:
@@ -91,22 +89,21 @@ def as_law(start: Any, model: Model) -> Array | None:
     return jnp.asarray(law, model.transitions.dtype)
 
 
-def _has_rule(design: Design) -> bool:
-    return type(design).decide is not Design.decide
-
-
 @jax.jit
 def _stationary_laws(model: Model) -> tuple[Array, Array]:
     arms = jax.vmap(excursions)(arm_transitions(model))
     return arms.stationary, first_failure(*arms.status)
 
 
-_held_tables = jax.jit(held_tables)
-
-
-@jax.jit
+@jax.jit(static_argnums=6)
 def _build(
-    key: Array, model: Model, policy: Array, stationary: Array, solved: Array, start: Array | None
+    key: Array,
+    model: Model,
+    policy: Array,
+    stationary: Array,
+    solved: Array,
+    start: Array | None,
+    holds: bool,
 ) -> Setup:
     law = stationary[0] if start is None else normalised(start[None])[0]
     chances = arm_transitions(model), normalised_policy(policy).T, law
@@ -120,9 +117,7 @@ def _build(
         model,
         Markov(policy),
         policy,
-        transitions,
-        drawn=fused_table(transitions, policy),
-        held=None,
+        tables=fused_tables(transitions, policy, holds),
         start=alias_table(jnp.pad(law, (0, slots - len(law)))),
         noisy=noisy_edges(model),
         stream=Stream.from_key(key),

@@ -12,13 +12,13 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from .._arrays import add_up
-from ..designs._contract import DRAW, HOLD, Design
+from ..designs._contract import DRAW, HOLD, Design, adapts, has_rule
 from ..estimators._contract import Estimator
 from ..markov._block import BLOCK, Block, latest
 from ..markov._model import by_edge
 from ._random import Purpose, Stream, to_normal
 from ._readers import read
-from ._sampler import advance, look_up
+from ._sampler import advance, arm_thresholds, draw_arm, look_up
 from ._setup import Setup
 
 
@@ -35,7 +35,6 @@ class Walk(NamedTuple):
     streams: Stream
     designs: Design | None
     policies: Float[Array, "#lanes A S"]
-    tables: UInt32[Array, "#lanes codes"]
     code: UInt32[Array, " lanes"]
     window: Int[Array, " #lanes"]
     propensity: Float[Array, " lanes"]
@@ -55,23 +54,27 @@ def take_steps(
     """Take steps `start` to `stop − 1` under fixed tables. Blocks are formed only for readers."""
     coding, designs = setup.coding, walk.designs
     moves = walk.streams.branch(Purpose.MOVES)
-    tables = walk.tables if setup.held is None else jnp.concatenate([walk.tables, setup.held])
+    arms = walk.streams.branch(Purpose.ARMS)
+    thresholds = arm_thresholds(walk.policies) if adapts(setup.design) else []
 
-    def move(code: Array, now: tuple[Array, Array, Array | None]) -> tuple[Array, Array]:
-        step, word, decision = now
+    def move(code: Array, now: tuple) -> tuple[Array, Array]:
+        step, decision, word, arm_word = now
+        state = coding.next_state(code)
         if decision is None:
-            decision = decide(setup, designs, step, coding.next_state(code))
-        code = advance(coding, tables, len(walk.tables), code, decision, word)
+            decision = decide(setup, designs, step, state)
+        if thresholds:
+            decision = jnp.where(decision == DRAW, draw_arm(thresholds, state, arm_word), decision)
+        code = advance(coding, setup.tables, code, decision, word)
         return code, code
 
     def run_block(index: Array, walk: Walk) -> Walk:
         step = start + index * BLOCK + jnp.arange(BLOCK, dtype=jnp.int32)[:, None]
         valid, last = step < stop, jnp.minimum(stop - step[0, 0], BLOCK) - 1
-        shared = decide(setup, designs, step, coding.next_state(walk.code)[None])
-        is_shared = shared.shape[1] < len(walk.code)
-        _, codes = lax.scan(
-            move, walk.code, (step, moves.words(step), shared if is_shared else None)
-        )
+        # Decisions that do not depend on the state can be made ahead.
+        ahead = decide(setup, designs, step, coding.next_state(walk.code)[None])
+        decisions = ahead if ahead.shape[1] < len(walk.code) else None
+        words = moves.words(step), arms.words(step) if thresholds else None
+        _, codes = lax.scan(move, walk.code, (step, decisions, *words))
         counters = codes // (coding.size // walk.counts.shape[1])
         counts = _scatter(walk.counts, counters, valid, 1)
         if readers:
@@ -137,7 +140,7 @@ def _spell_out(
     coding = setup.coding
     state, arm = coding.state(codes), coding.arm(codes)
     decision = decide(setup, walk.designs, step, state)
-    window = step if setup.held is None else latest(walk.window, decision != HOLD, step)
+    window = latest(walk.window, decision != HOLD, step) if has_rule(setup.design) else step
 
     def propensity(window: Array) -> Array:
         opening = jnp.maximum(window - step[:1], 0)

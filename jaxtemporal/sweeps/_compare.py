@@ -10,8 +10,24 @@ from jaxtyping import Array, PRNGKeyArray
 
 from .._arrays import as_count
 from .._display import format_numbers, format_table
-from ..designs import Bernoulli, Design, Oracle, Switchback
-from ..estimators import MLE, Estimator, SampleAverage
+from ..designs import (
+    Bernoulli,
+    Design,
+    Online,
+    OnlineRegenerative,
+    OptimalSwitchback,
+    Oracle,
+    Regenerative,
+    Switchback,
+)
+from ..estimators import (
+    MLE,
+    CycleAverage,
+    DifferencesInQ,
+    Estimator,
+    HorvitzThompson,
+    SampleAverage,
+)
 from ..markov._model import Model, treatment_effect
 from ..optimal._design import OptimalDesign, optimal_design
 from ..simulation._simulate import Runs, simulate
@@ -26,23 +42,36 @@ _STATES_A_LINE = 16
 _MOST_FAILURES = 0.01
 
 
-def usual_candidates(window: int = 200, burn_in: int | None = None) -> Candidates:
-    """Today's practice, the same designs read by the MLE, and the oracle.
+def usual_candidates(
+    window: int = 200, burn_in: int | None = None, *, quick: bool = False
+) -> Candidates:
+    """Today's practice, the same designs read by the MLE, the oracle, and the other methods.
 
     Args:
         window: the switchback's window.
         burn_in: the steps that it drops from each; a quarter of the window by default.
+        quick: leave out the other methods, which take most of the time.
     """
     window = as_count(window, "window")
     burn_in = window // 4 if burn_in is None else as_count(burn_in, "burn_in", 0, window - 1)
-    coin, switchback = Bernoulli(), Switchback(window)
-    return {
+    coin, switchback, carryover = Bernoulli(), Switchback(window), min(burn_in, window // 4)
+    candidates: dict[str, tuple[Design, Estimator]] = {
         "coin, average": (coin, SampleAverage()),
         f"switchback {window}, average": (switchback, SampleAverage()),
         f"switchback {window}, burn-in {burn_in}": (switchback, SampleAverage(burn_in)),
         "coin, MLE": (coin, MLE()),
         f"switchback {window}, MLE": (switchback, MLE()),
         "oracle, MLE": (Oracle(), MLE()),
+    }
+    if quick:
+        return candidates
+    weighted = HorvitzThompson(carryover, normalised=True)
+    return candidates | {
+        "online, MLE": (Online(), MLE()),
+        "regenerative, average": (Regenerative(), CycleAverage()),
+        "online regenerative, average": (OnlineRegenerative(), CycleAverage()),
+        "coin, differences in Q": (coin, DifferencesInQ()),
+        f"optimal switchback {carryover}, Hájek": (OptimalSwitchback(carryover), weighted),
     }
 
 
@@ -92,8 +121,8 @@ class Comparison:
             f"True effect: {format_numbers(self.effect)}\n"
             f"Least variance: V* = {self.optimal.variance:.6g} (gap {self.optimal.gap:.0e})\n\n"
             f"Optimal policy, in percent:\n{_format_policy(self.optimal)}\n\n"
-            f"{rows[0]['replications']:,} runs of {self.steps:,} steps:\n{format_table(format_rows(rows, rows))}\n\n"
-            f"{self.verdict()}"
+            f"{rows[0]['replications']:,} runs of {self.steps:,} steps:\n"
+            f"{format_table(format_rows(rows, rows))}\n\n{self.verdict()}"
         )
 
 

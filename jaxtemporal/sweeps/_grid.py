@@ -3,9 +3,11 @@
 import collections
 import dataclasses
 import inspect
-from collections.abc import Hashable, Iterable, Mapping
+import math
+from collections.abc import Hashable, Iterable, Mapping, Sized
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import numpy as np
 
@@ -55,9 +57,10 @@ def as_horizons(steps: Any) -> list[int]:
     return sorted({as_count(each, "steps") for each in given})
 
 
-def check_size(*axes: Any) -> None:
-    if (rows := np.prod([len(axis) for axis in axes], dtype=float)) > _MOST_ROWS:
-        raise ValueError(f"This sweep has {rows:,.0f} rows, and the limit is {_MOST_ROWS:,}.")
+def count_rows(*axes: Sized) -> int:
+    if (rows := math.prod(map(len, axes))) > _MOST_ROWS:
+        raise ValueError(f"This sweep has {rows:,} rows, and the limit is {_MOST_ROWS:,}.")
+    return rows
 
 
 def plan_simulations(
@@ -93,8 +96,7 @@ def group_by_shape(simulations: list[Simulation]) -> list[list[Simulation]]:
 
 
 def _same(first: Plan, second: Plan) -> bool:
-    (these, this), (those, that) = jax.tree.flatten(first), jax.tree.flatten(second)
-    return this == that and all(map(np.array_equal, these, those))
+    return bool(eqx.tree_equal(*jax.tree.map(np.asarray, (first, second))))
 
 
 def _name_of(thing: Any) -> str:

@@ -30,6 +30,11 @@ class Record(NamedTuple):
         visits = np.zeros((horizons, model.num_arms, model.num_states), np.int64)
         return Record(np.array(0, np.int64), *Scores.empty(*shape), kept, visits)
 
+    @staticmethod
+    def bytes_a_row(replications: int) -> int:
+        """About what a row of the table takes, with its share of a record."""
+        return 8 * min(replications, _MOST_KEPT) + 4096
+
     @property
     def scores(self) -> Scores:
         return Scores(self.origin, self.sums)

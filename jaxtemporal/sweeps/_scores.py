@@ -15,7 +15,7 @@ from ..estimators._contract import Estimate
 # run's, so that a large bias costs the higher powers no digits.
 _TERMS = (
     "runs", "error", "error²", "error³", "error⁴", "loss", "loss²",
-    "covered", "rejected", "bounded", "width", "width²",
+    "covered", "rejected", "bounded", "width", "width²", "claimed", "claimed²",
 )  # fmt: skip
 
 
@@ -30,11 +30,11 @@ class Scores(NamedTuple):
         return Scores(np.zeros(shape), np.zeros((*shape, len(_TERMS))))
 
     def add(self, runs: Estimate | Any, effect: ArrayLike) -> "Scores":
-        """With more runs: arrays of shape (runs, *batch), and then the effects if they are several."""
+        """With more runs, whose arrays have shape (runs, *batch, *effects)."""
         succeeded = np.moveaxis(np.asarray(runs.status) == 0, 0, -1)[..., None, :]
-        estimate, lower, upper = (
+        estimate, claimed, lower, upper = (
             np.moveaxis(np.asarray(values, float).reshape(-1, *self.origin.shape), 0, -1)
-            for values in (runs.estimate, runs.lower, runs.upper)
+            for values in (runs.estimate, runs.standard_error, runs.lower, runs.upper)
         )
         truth = np.asarray(effect, float).reshape(-1, 1)
         with np.errstate(over="ignore", invalid="ignore"):
@@ -44,11 +44,11 @@ class Scores(NamedTuple):
             moved = np.where(succeeded, error - origin[..., None], 0)
             squared, loss = moved * moved, (error * error).sum(axis=-2, keepdims=True)
             bounded = np.isfinite(upper - lower)
-            width = np.where(bounded, upper - lower, 0)
+            width, claimed = np.where(bounded, upper - lower, 0), np.where(bounded, claimed, 0)
             terms = (
                 succeeded, moved, squared, squared * moved, squared * squared, loss, loss * loss,
                 (lower <= truth) & (truth <= upper), (lower > 0) | (upper < 0),
-                bounded, width, width * width,
+                bounded, width, width * width, claimed, claimed * claimed,
             )  # fmt: skip
             sums = [_in_order(self.sums[..., index], term) for index, term in enumerate(terms)]
         return Scores(origin, np.stack(sums, axis=-1))
@@ -74,6 +74,7 @@ class Scores(NamedTuple):
                 "coverage": _mean(total["covered"], total["covered"], runs),
                 "power": _mean(total["rejected"], total["rejected"], runs),
                 "width": _mean(total["width"], total["width²"], bounded),
+                "claimed_sd": _mean(total["claimed"], total["claimed²"], bounded),
             }
         columns: dict[str, Any] = {}
         for name, (value, error) in scores.items():

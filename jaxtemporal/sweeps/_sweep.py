@@ -11,7 +11,7 @@ from jaxtyping import PRNGKeyArray
 from tqdm import tqdm
 
 from .._arrays import as_count
-from .._machine import free_memory
+from .._machine import check_memory, free_memory
 from .._status import SolveError, is_eager
 from ..designs._contract import Design
 from ..estimators._contract import Estimator
@@ -23,7 +23,7 @@ from ..simulation._layout import Layout, plan_layout, result_bytes
 from ..simulation._setup import check_key, prepare
 from . import _hosts
 from ._folder import Folder
-from ._grid import Simulation, as_horizons, check_size, group_by_shape, named, plan_simulations
+from ._grid import Simulation, as_horizons, count_rows, group_by_shape, named, plan_simulations
 from ._identity import digest
 from ._record import Record
 from ._table import Sample, Table
@@ -90,7 +90,10 @@ def sweep(
     if not is_eager(key, [list(each.values()) for each in (models, designs, estimators)], steps):
         raise ValueError("sweep cannot run under jit, vmap or grad. Use simulate there.")
     horizons, replications = as_horizons(steps), as_count(replications, "replications")
-    check_size(models, designs, estimators, horizons)
+    rows = count_rows(models, designs, estimators, horizons)
+    check_memory(
+        Record.bytes_a_row(replications) * rows, f"{rows:,} rows", "Sweep fewer at a time."
+    )
     simulations = plan_simulations(models, designs, horizons, start)
     records = [
         Record.empty(each.model, len(each.horizons), len(estimators), replications)
@@ -208,6 +211,7 @@ def _tabulate(
             row = dict(zip(("model", "design", "estimator"), labels, strict=True))
             row |= {"steps": steps, "arm": arm + 1, "effect": float(effect[arm])}
             row |= record.scores.columns(index, request.replications, least_variance / steps)
+            row["least_variance"] = least_variance
             sample = Sample(record.kept[:, horizon, estimator, arm], visits / max(visits.sum(), 1))
             places.setdefault(labels, []).append((row, sample))
     return Table(*zip(*(pair for pairs in places.values() for pair in pairs), strict=True))

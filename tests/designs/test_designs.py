@@ -2,11 +2,19 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from support import KEY, assert_mean, birth_death, covers, dense_model
+from support import KEY, assert_mean, covers, dense_model, far_apart
 
 import jaxtemporal as jt
 from jaxtemporal import models
-from jaxtemporal.designs import Bernoulli, Markov, Oracle, Switchback
+from jaxtemporal.designs import (
+    Bernoulli,
+    Markov,
+    Online,
+    OptimalSwitchback,
+    Oracle,
+    Regenerative,
+    Switchback,
+)
 
 
 def test_bernoulli_chances():
@@ -46,6 +54,10 @@ def test_alternating_windows_take_every_arm_in_turn():
         (lambda: Switchback(5, "sorted"), "order must be"),
         (lambda: Markov([[0.5, 0.9], [0.5, 0.9]]), "state 1 must sum to 1, but sum to 1.8"),
         (lambda: Oracle(exploration=-1), "exploration"),
+        (lambda: Online(growth=0.5), "growth must be at least 1"),
+        (lambda: OptimalSwitchback(10).init(dense_model(), 39), "needs at least 40 steps"),
+        (lambda: Regenerative(5).init(dense_model(), 10), "state must be from 0 to 4"),
+        (lambda: Regenerative(0).init(models.rental(), 10**6), "hardly finish a cycle"),
         (lambda: Oracle(models.ring()).init(dense_model(), 10), "plans on 2 arms and 10 states"),
     ],
 )
@@ -54,10 +66,17 @@ def test_bad_designs_are_named(build, message):
         build()
 
 
-def far_apart():
-    """Each arm drives the system to its own end, and a coin would almost never cross."""
-    slow, fast = np.full(30, 0.15), np.full(30, 0.55)
-    return jt.Model([birth_death(slow, fast), birth_death(fast, slow)], [np.arange(30)] * 2)
+@pytest.mark.parametrize(
+    ("steps", "coins"), [(12, [0, 4, 6, 8]), (15, [0, 4, 6, 8, 10]), (8, [0, 4])]
+)
+def test_the_optimal_switchback_flips_fair_coins_on_its_schedule(steps, coins):
+    def arms(key):
+        return jt.sample_path(key, model, OptimalSwitchback(2), steps=steps).arms
+
+    model = dense_model()
+    paths = np.asarray(jax.vmap(arms)(jax.random.split(KEY, 2000)))
+    assert_mean(paths, 0.5)
+    assert_mean(np.diff(paths) != 0, np.isin(np.arange(1, steps), coins) / 2)
 
 
 @pytest.mark.parametrize(

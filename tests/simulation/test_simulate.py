@@ -7,7 +7,7 @@ from support import KEY, assert_mean, covers, dense_model, no_compilation
 
 import jaxtemporal as jt
 from jaxtemporal.designs import DRAW, HOLD, Bernoulli, Design, Markov, Switchback
-from jaxtemporal.estimators import MLE, Estimate, Estimator, SampleAverage
+from jaxtemporal.estimators import MLE, Estimate, Estimator, SampleAverage, TallyEstimator
 
 
 def simulate(model, design, estimator=None, steps=1000, replications=512, key=KEY, **options):
@@ -198,8 +198,51 @@ def test_a_run_whose_design_breaks_fails_alone():
         def update(self, probabilities, tally):
             return probabilities * jnp.where(tally.visits[0].sum() > 6, jnp.nan, 1)
 
-    runs = simulate(dense_model(), Fragile(), SampleAverage(), steps=50)
-    broken = np.asarray(runs.visits[:, 0].sum(axis=1) > 6)
+    before, runs = (simulate(dense_model(), Fragile(), SampleAverage(), n) for n in (50, 51))
+    broken = np.asarray(before.visits[:, 0].sum(axis=1) > 6)
     assert 0 < broken.mean() < 1
     assert_array_equal(runs.status == jt.Status.INVALID_INPUT, broken)
     assert np.isnan(runs.estimate[broken]).all()
+
+
+def test_an_adaptive_table_is_drawn_from_faithfully():
+    policy = np.array([[0.2, 0, 0.5], [0.8, 0.3, 0], [0, 0.7, 0.5]])
+
+    class Still(Balancing):
+        def init(self, model, steps):
+            return policy
+
+        def update(self, probabilities, tally):
+            return probabilities
+
+    visits = np.asarray(simulate(dense_model(3, arms=3), Still(), steps=200).visits)
+    assert not visits[:, policy == 0].any()
+    assert_mean(visits - policy * visits.sum(axis=1, keepdims=True), 0)
+
+
+def test_a_design_learns_from_the_rewards_that_an_estimator_reads():
+    class Greedy(Balancing):
+        def init(self, model, steps):
+            return Bernoulli().init(model, steps)
+
+        def update(self, probabilities, tally):
+            ahead = (tally.mean[1] > tally.mean[0]).astype(float)
+            return jnp.concatenate([1 - ahead, ahead])
+
+    model = jt.Model(np.ones((2, 1, 1)), np.zeros((2, 1)), 1.0)
+    before, after = (simulate(model, Greedy(), SampleAverage(), n) for n in (50, 60))
+    assert_array_equal(
+        (after.visits - before.visits)[:, 1, 0], 10 * np.asarray(before.estimate > 0)
+    )
+
+
+@pytest.mark.timeout(60)
+def test_an_estimator_that_calls_lapack_does_not_hang():
+    class Solving(TallyEstimator):
+        def finish(self, tally):
+            counts = tally.counts.astype(float) + 0.01
+            systems = np.eye(60)[None] + 1 - counts / counts.sum(axis=2, keepdims=True)
+            laws = jnp.linalg.solve(systems.swapaxes(1, 2), jnp.ones((2, 60, 1)))
+            return Estimate.with_interval(laws.sum(), laws.sum(), jnp.int32(0))
+
+    assert_allclose(simulate(dense_model(60), Bernoulli(), Solving()).estimate, 2)

@@ -1,14 +1,12 @@
-"""Figures. Each function draws on the axes it is given; importing this module loads Matplotlib."""
+"""Figures of an optimal design and of a comparison."""
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from .optimal._design import OptimalDesign
-from .sweeps._compare import Comparison
-
-__all__ = ["comparison", "estimates", "policy"]
+from ..optimal._design import OptimalDesign
+from ..sweeps._compare import Comparison
+from ._style import chances_by_state, finish
 
 _WIDEST_ERROR = 10
 
@@ -20,11 +18,8 @@ def policy(axes: Axes, optimal: OptimalDesign) -> None:
     axes.bar(states, shares / shares.max(), 1, color="0.88", label="time in state (scaled)")
     for arm in range(1, len(chances)):
         axes.plot(states, chances[arm], ".-", linewidth=0.8, label=f"chance of arm {arm}")
-    axes.set(title="Optimal policy", xlabel="state", ylim=(-0.03, 1.03))
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.16), ncols=2, frameon=False)
-    axes.spines[["top", "right"]].set_visible(False)
+    chances_by_state(axes)
+    finish(axes, "Optimal policy", legend_columns=2)
 
 
 def estimates(axes: Axes, result: Comparison, arm: int = 1) -> None:
@@ -52,16 +47,17 @@ def estimates(axes: Axes, result: Comparison, arm: int = 1) -> None:
     axes.axvline(0, color="C3", linewidth=1, label=f"true effect, {truth:.4g}")
     labels = [f"{name}\nRMSE {error:#.3g}" for name, error in zip(result.runs, rmse, strict=True)]
     axes.set_yticks(range(len(labels)), labels, parse_math=False)
-    axes.set(title=f"Errors after {result.steps:,} steps", ylim=(len(labels) - 0.5, -0.5))
+    axes.set_ylim(len(labels) - 0.5, -0.5)
     axes.set_xlabel(f"error for arm {arm}: middle 50% and 95% of runs")
-    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.16), frameon=False)
-    axes.spines[["top", "right"]].set_visible(False)
+    finish(axes, f"Errors after {result.steps:,} steps")
 
 
 def comparison(result: Comparison) -> Figure:
     """The optimal policy beside the estimates of each effect."""
     effects = np.size(result.effect)
-    figure = Figure(figsize=(5 + 6 * effects, 4.4), layout="constrained")
+    figure = Figure(
+        figsize=(5 + 6 * effects, max(4.4, 1.6 + 0.45 * len(result.runs))), layout="constrained"
+    )
     first, *others = figure.subplots(1, 1 + effects)
     policy(first, result.optimal)
     for arm, axes in enumerate(others, start=1):

@@ -1,0 +1,14 @@
+"""Figures. Importing this package loads Matplotlib."""
+
+from ._comparison import comparison, estimates, policy
+from ._sweep import assignment, distribution, error_by_horizon, sweep
+
+__all__ = [
+    "assignment",
+    "comparison",
+    "distribution",
+    "error_by_horizon",
+    "estimates",
+    "policy",
+    "sweep",
+]

@@ -1,0 +1,21 @@
+"""What all panels share."""
+
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+
+def finish(axes: Axes, title: str, legend_columns: int = 1) -> None:
+    """Add a title, and a legend under the panel. Names in them are text, never formulas."""
+    axes.set_title(title, parse_math=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    legend = axes.legend(
+        loc="upper center", bbox_to_anchor=(0.5, -0.16), ncols=legend_columns, frameon=False
+    )
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+
+
+def chances_by_state(axes: Axes) -> None:
+    axes.set(xlabel="state", ylim=(-0.03, 1.03))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
