@@ -19,8 +19,9 @@ from ._contract import Design
 from ._planning import explore, next_refit
 
 # A fit is rough, and each solve starts from the last, so a few steps are enough.
-_TOLERANCE = 0.01
 _MOST_STEPS = 4
+# The duality gap asked for is this many over the steps so far, so that κ converges as the fit does.
+_GAP_STEPS = 100
 # A plan must be reachable from where the run stands, this many times over.
 _RESTARTS = 16
 _EVEN_EXPLORATION = 0.1
@@ -71,7 +72,7 @@ class Online(Design):
         if not self.literal:
             transitions = _restarting(problem.transitions, tally, steps)
             problem = problem._replace(transitions=transitions, past=visits / steps)
-        tolerance = jnp.asarray(_TOLERANCE, visits.dtype)
+        tolerance = jnp.clip(_GAP_STEPS / steps, 2e-5, 0.01)
         best = minimise(problem, tolerance, probabilities, _MOST_STEPS).point.policy
         if self.literal:
             policy = explore(best, steps[None], strength)

@@ -34,9 +34,19 @@ def philox(key: Array, left: Array, right: Array) -> tuple[Array, Array]:
     """Two random words from a key and a two-word counter."""
     key, left, right = jnp.broadcast_arrays(key, left, right)
     for _ in range(10):
-        left, right = lax.mulhi(left, _MULTIPLIER) ^ key ^ right, left * _MULTIPLIER
+        left, right = _high_word(left) ^ key ^ right, left * _MULTIPLIER
         key += _GOLDEN_RATIO
     return left, right
+
+
+def _high_word(word: Array) -> Array:
+    """The upper half of the word's 64-bit product with the multiplier."""
+    if jax.local_device_count() == 1 or jax.__version_info__ >= (0, 12):
+        return lax.mulhi(word, _MULTIPLIER)
+    # Twice as slow, but jaxlib 0.10 cannot compile `mulhi` for several devices.
+    (high, low), (upper, lower) = ((x >> 16, x & 0xFFFF) for x in (word, _MULTIPLIER))
+    middle = high * lower + (low * lower >> 16)
+    return high * upper + (middle >> 16) + ((middle & 0xFFFF) + low * upper >> 16)
 
 
 def _unit(word: Array) -> Array:

@@ -19,7 +19,7 @@ POLICY = np.array([[0.2, 0.1, 0.3, 0.2, 0.1], [0.8, 0.9, 0.7, 0.8, 0.9]])
         (Markov(POLICY), 1, 0),
         (Markov(POLICY), 1, 2),
         (Switchback(7, probability=0.3), 7, 10),
-        (Switchback(50, probability=0.3), 50, 130),
+        (Switchback(50, probability=0.45), 50, 70),
     ],
 )
 def test_against_a_loop_over_the_path(design, window, lag):
