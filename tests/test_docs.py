@@ -14,7 +14,9 @@ def code_blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/extending.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/api.md", "docs/extending.md", "docs/sweeps.md"]
+)
 def test_examples_run(float32, page, capsys):
     exec("\n".join(code_blocks(page, "python")), {"__name__": __name__})
     printed = capsys.readouterr().out

@@ -26,9 +26,7 @@ table = jt.sweep(
     steps=[100, options.get("steps", 300)], replications=options.get("replications", 101),
     save=options.get("save"), progress=False,
 )
-print(json.dumps([
-    list(table), [[sample.estimates.tolist(), sample.occupancy.tolist()] for sample in table.samples]
-]))
+print(json.dumps([list(table), [[array.tolist() for array in each] for each in table.samples]]))
 """
 
 

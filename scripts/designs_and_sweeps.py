@@ -1,0 +1,125 @@
+"""Each design and estimator against a Markov design with the MLE, and sweeps against their parts."""
+
+import functools
+import itertools
+import subprocess
+import sys
+import tempfile
+
+import jax
+from measuring import best_of_each, duration, print_heading, print_row, random_chains, seconds
+
+import jaxtemporal as jt
+from jaxtemporal.designs import (
+    Bernoulli,
+    Markov,
+    Online,
+    OnlineRegenerative,
+    OptimalSwitchback,
+    Regenerative,
+    Switchback,
+)
+from jaxtemporal.estimators import MLE, CycleAverage, DifferencesInQ, HorvitzThompson, SampleAverage
+
+PEAK = """
+import resource, sys, jax, jaxtemporal as jt
+jt.{}(jax.random.key(0), jt.models.queue({}), jt.designs.Oracle(), steps={}, replications={})
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+"""
+PAIRS = {
+    "switchback, MLE": (Switchback(200), MLE()),
+    "regenerative, MLE": (Regenerative(), MLE()),
+    "coin, differences in Q": (Bernoulli(), DifferencesInQ()),
+    "switchback, sample average": (Switchback(200), SampleAverage(50)),
+    "regenerative, sample average": (Regenerative(), SampleAverage()),
+    "regenerative, cycle average": (Regenerative(), CycleAverage()),
+    "optimal switchback, Horvitz–Thompson": (OptimalSwitchback(50), HorvitzThompson(50)),
+}
+ADAPTIVE_PAIRS = {
+    "online, MLE": (Online(), MLE()),
+    "online regenerative, cycle average": (OnlineRegenerative(), CycleAverage()),
+}
+
+quiet_sweep = functools.partial(jt.sweep, progress=False)
+
+
+def timer(function, *arguments, **options):
+    """The first call compiles."""
+    work = functools.partial(function, jax.random.key(0), *arguments, **options)
+    work()
+    return lambda: seconds(work)
+
+
+def memory():
+    """Run first, because a child's peak counts the memory that its parent held when it started."""
+    print_heading("call", "model", "steps", "replications", "peak memory")
+    for case in (
+        ("simulate", 30, 10**6, 4096),
+        ("simulate", 10, 1000, 10**6),
+        ("sweep", 10, 1000, 10**6),
+    ):
+        command = [sys.executable, "-c", PEAK.format(*case)]
+        peak = int(subprocess.check_output(command, stderr=subprocess.DEVNULL))
+        call, states, steps, runs = case
+        print_row(
+            f"`{call}`", f"`queue({states})`", f"{steps:,}", f"{runs:,}", f"{peak / 1e9:.2f} GB"
+        )
+
+
+def designs():
+    models = {
+        "queue(30)": jt.models.queue(30),
+        "hu_wager()": jt.models.hu_wager(),
+        "dense, S = 64": jt.Model(*random_chains(2, 64)),
+        "dense, S = 8": jt.Model(*random_chains(2, 8)),
+        "ring(10)": jt.models.ring(10),
+    }
+    for pairs, steps, runs in (PAIRS, 10**5, 1024), (ADAPTIVE_PAIRS, 10**6, 512):
+        print_heading(f"{steps:,} steps", *models)
+        columns = []
+        for model in models.values():
+            baseline = Markov(jt.designs.Oracle().init(model, steps)), MLE()
+            cases = itertools.product([baseline, *pairs.values()], [jt.simulate, quiet_sweep])
+            timers = [timer(f, model, *pair, steps=steps, replications=runs) for pair, f in cases]
+            base, _, *times = best_of_each(*timers)
+            ratios = (
+                f"{a / base:.2f}, {b / base:.2f}"
+                for a, b in zip(times[::2], times[1::2], strict=True)
+            )
+            columns.append([duration(base / steps / runs), *ratios])
+        for row in zip(["Markov, MLE: a step", *pairs], *columns, strict=True):
+            print_row(*row)
+
+
+def sweeps():
+    print_heading("sweep of `queue(30)`", "its simulations", "sweep", "saving as it goes")
+    model, windows = jt.models.queue(30), [Switchback(window) for window in range(10, 330, 10)]
+    for name, designs, estimators, steps, runs in (
+        ("4 windows, 1,024 runs of 1e5", windows[:4], [MLE()], [10**5], 1024),
+        ("32 windows, 1,024 runs of 1,000", windows, [MLE()], [1000], 1024),
+        ("1 window, 65,536 runs of 1,000", windows[:1], [SampleAverage()], [1000], 2**16),
+        ("32 windows, 16 runs of 1e5", windows, [MLE()], [10**5], 16),
+        (
+            "2 estimators at 3 horizons",
+            windows[:1],
+            [MLE(), SampleAverage()],
+            [1e4, 3e4, 1e5],
+            1024,
+        ),
+    ):
+        parts = [
+            timer(jt.simulate, model, design, estimator, steps=horizon, replications=runs)
+            for design, estimator, horizon in itertools.product(designs, estimators, steps)
+        ]
+        request = model, designs, estimators
+        alone, together, saving = best_of_each(
+            lambda parts=parts: sum(part() for part in parts),
+            timer(quiet_sweep, *request, steps=steps, replications=runs),
+            timer(saved_sweep, *request, steps=steps, replications=runs),
+        )
+        print_row(name, duration(alone), f"{together / alone:.2f}", f"{saving / alone:.2f}")
+
+
+def saved_sweep(*arguments, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        return quiet_sweep(*arguments, save=folder, **options)
