@@ -96,3 +96,13 @@ def as_scalar(value: Any, name: str) -> Any:
     if as_numbers(value, name).ndim:
         raise ValueError(f"{name} must be one number, not {value}.")
     return value
+
+
+def check_fields(module: Any) -> None:
+    """Name a field of a design or estimator that JAX cannot trace."""
+    for path, leaf in jax.tree.leaves_with_path(module):
+        if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float):
+            raise TypeError(
+                f"{type(module).__name__}{jax.tree_util.keystr(path)} is {leaf!r}, not a number or "
+                "an array. Declare the field with equinox.field(static=True)."
+            )

@@ -1,4 +1,4 @@
-"""Each design and estimator against a Markov design with the MLE, and sweeps against their parts."""
+"""Each design and estimator against Markov with the MLE, and sweeps against their parts."""
 
 import functools
 import itertools
@@ -24,7 +24,8 @@ from jaxtemporal.estimators import MLE, CycleAverage, DifferencesInQ, HorvitzTho
 PEAK = """
 import resource, sys, jax, jaxtemporal as jt
 jt.{}(jax.random.key(0), jt.models.queue({}), jt.designs.Oracle(), steps={}, replications={})
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+unit = 1 if sys.platform == "darwin" else 1024
+print(unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 """
 PAIRS = {
     "switchback, MLE": (Switchback(200), MLE()),

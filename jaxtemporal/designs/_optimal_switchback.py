@@ -10,9 +10,10 @@ from .._status import is_eager
 from ..markov._model import Model
 from ._bernoulli import Bernoulli
 from ._contract import DRAW, HOLD, Design
+from ._planning import Planner
 
 
-class OptimalSwitchback(Design):
+class OptimalSwitchback(Planner):
     """The minimax schedule of Bojinov, Simchi-Levi and Zhao, for `HorvitzThompson(carryover)`.
 
     In T steps counted from 1, it flips fair coins at steps 1, 2m + 1, 3m + 1, ..., T − 2m + 1. If m
@@ -34,9 +35,6 @@ class OptimalSwitchback(Design):
                 f"not {steps:,}."
             )
         return _Scheduled(self.carryover, steps)
-
-    def init(self, model: Model, steps: ArrayLike) -> Float[Array, "A S"]:
-        return self.plan(model, steps).init(model, steps)
 
 
 class _Scheduled(Design):

@@ -15,7 +15,7 @@ from ..optimal._design import OptimalDesign, optimal_design
 from ..optimal._variance import mixed_chain
 from ._contract import DRAW, Design
 from ._markov import Markov
-from ._planning import explore, known_model
+from ._planning import Planner, explore, known_model
 
 # A policy that crosses its own occupancy this many times in a run needs no steering.
 _ENOUGH_CROSSINGS = 50
@@ -27,7 +27,7 @@ _MOST_ROUNDS = 16
 _VISITS_AT_HOME = 10
 
 
-class Oracle(Design):
+class Oracle(Planner):
     """The policy of `optimal_design`, with the exploration that a finite run needs.
 
     The literal policy starves the cells that it gives little weight, and the fit then fails. So in
@@ -57,9 +57,6 @@ class Oracle(Design):
         if is_eager(steered) and not any(steered.holds.tolist()):
             return Markov(steered.probabilities)
         return steered
-
-    def init(self, model: Model, steps: ArrayLike) -> Float[Array, "A S"]:
-        return self.plan(model, steps).init(model, steps)
 
 
 class _Steered(Design):

@@ -4,8 +4,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from ..markov._model import Model
+from ._contract import Design
 
 FIRST_REFIT = 256
+
+
+class Planner(Design):
+    """A design that only makes a plan, which is the design that runs."""
+
+    def init(self, model: Model, steps: ArrayLike) -> Float[Array, "A S"]:
+        return self.plan(model, steps).init(model, steps)
 
 
 def known_model(given: Model | None, simulated: Model) -> Model:

@@ -18,7 +18,7 @@ from ..estimators._cycle_average import CycleAverage, Cycles
 from ..markov._model import Model, check_model, solve_arms
 from ..markov._tally import Tally
 from ._contract import DRAW, HOLD, Design, StatefulDesign
-from ._planning import FIRST_REFIT, known_model, next_refit
+from ._planning import FIRST_REFIT, Planner, known_model, next_refit
 
 _NOWHERE = -1
 _LEAST_SHARE = 0.01
@@ -26,7 +26,7 @@ _LEAST_SHARE = 0.01
 _WORTH_MOVING = 2
 
 
-class Regenerative(Design):
+class Regenerative(Planner):
     """Draw the arm on each visit to one state, with the chances that suit the sample average best.
 
     Args:
@@ -55,15 +55,12 @@ class Regenerative(Design):
             )
         return planned
 
-    def init(self, model: Model, steps: ArrayLike) -> Float[Array, "A S"]:
-        return self.plan(model, steps).init(model, steps)
 
-
-class OnlineRegenerative(Design):
+class OnlineRegenerative(Planner):
     """`Regenerative` with no model: it learns σ̄ from its cycles, and π from its visits.
 
     It revises its choices after 256 steps, and whenever the run has doubled since. If it has to
-    find its state, it spends those first steps on each arm in turn.
+    find its state, it spends those first steps on each arm in turn, so a shorter run fails.
 
     Args:
         state: where the arm may change. By default it learns that too.
@@ -79,9 +76,6 @@ class OnlineRegenerative(Design):
         chances = jnp.full(model.num_arms, 1 / model.num_arms, model.transitions.dtype)
         first = _NOWHERE if self.state is None else self.state
         return _Learning(jnp.int32(first), chances, self.state)
-
-    def init(self, model: Model, steps: ArrayLike) -> Float[Array, "A S"]:
-        return self.plan(model, steps).init(model, steps)
 
 
 class _Cycling(Design):

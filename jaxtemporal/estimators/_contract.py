@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from .._arrays import check_fields
 from .._display import Printable
-from .._status import first_failure, nan_on_failure
+from .._status import Status, first_failure, nan_on_failure
 from ..markov._block import BLOCK, Block
 from ..markov._tally import Tally
 
@@ -29,12 +30,14 @@ class Estimate(Printable):
 
     @staticmethod
     def with_interval(
-        estimate: Array,
-        standard_error: Array,
-        status: Array,
+        estimate: ArrayLike,
+        standard_error: ArrayLike,
+        status: ArrayLike = Status.OK,
         quantile: ArrayLike = _NORMAL_QUANTILE,
     ) -> "Estimate":
         """The estimate give or take `quantile` standard errors, or NaN after a failure."""
+        estimate, standard_error = jnp.asarray(estimate), jnp.asarray(standard_error)
+        status = jnp.asarray(status, jnp.int32)
         margin = quantile * standard_error
         values = estimate, standard_error, estimate - margin, estimate + margin
         return Estimate(*nan_on_failure(status, values), status)
@@ -73,6 +76,7 @@ class Estimator(eqx.Module):
 def check_estimator(estimator: Any) -> None:
     if not isinstance(estimator, Estimator):
         raise TypeError(f"estimator must be an estimator, such as MLE(), not {estimator!r}.")
+    check_fields(estimator)
 
 
 class TallyEstimator(Estimator):

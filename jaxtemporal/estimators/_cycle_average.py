@@ -42,9 +42,9 @@ class Cycles(NamedTuple):
         def take(carry: tuple[Array, Array], now: tuple[Array, ...]) -> tuple[tuple, None]:
             (sums, earned), (closing, time, reward) = carry, now
             time, excess = time[None, None], (earned[None] - self.mean * time[None])[None]
-            # τ, τ², τZ, Z and Z², spelled so that XLA adds them all in one pass.
+            # Kinds 0 to 4 are τ·1, τ·τ, τ·Z, Z·1 and Z·Z, so that XLA adds them in one pass.
             terms = jnp.where(kind < 3, time, excess)
-            terms *= jnp.where(kind % 3 == 0, 1, jnp.where(kind == 1, time, excess))
+            terms *= jnp.where((kind == 0) | (kind == 3), 1, jnp.where(kind == 1, time, excess))
             sums += jnp.where(closing[None, None] == arms, terms, 0)
             return (sums, jnp.where(closing >= 0, 0, earned) + reward), None
 

@@ -34,9 +34,9 @@ class HorvitzThompson(LaneEstimator):
     """Weight each step whose last m + 1 arms agree by one over the chance that they do.
 
     This is the estimator of Bojinov, Simchi-Levi and Zhao. It is unbiased if an arm's effect is
-    gone after m steps, and windows are fixed in time and drawn at random. A run in which a
-    window's arm was certain is "not identified". The interval is that of `SampleAverage`, widened
-    for the windows that neighbouring batches share.
+    gone after m steps, and windows are fixed in time and drawn at random. A run is "not
+    identified" if no step qualifies, or a window's arm was certain. The interval is that of
+    `SampleAverage`, widened for the windows that neighbouring batches share.
 
     Args:
         carryover: m, up to 1,000,000.
@@ -82,13 +82,14 @@ class HorvitzThompson(LaneEstimator):
         weights, totals, steps = accumulator.batches.sums
         lag = jnp.asarray(self.carryover, totals.dtype)
         inflation = 1 + 2 * lag / 2 ** accumulator.batches.doublings.astype(lag.dtype)
+        usable = weights.any() & ~accumulator.certain
         if not self.normalised:
             inflation = jnp.where(weights.any(axis=0).all(), inflation, jnp.inf)
             totals += accumulator.origin * weights
             weights = jnp.broadcast_to(steps.astype(weights.dtype), weights.shape)
         status = first_failure(
             require((lag >= 0) & (lag <= self._memory), Status.INVALID_INPUT),
-            require(~accumulator.certain, Status.NOT_IDENTIFIED),
+            require(usable, Status.NOT_IDENTIFIED),
         )
         return compare_ratios(totals, weights, inflation).unless(status)
 

@@ -120,18 +120,19 @@ def _search(transitions: Array, rewards: Array) -> _Iterate:
 def _improve(transitions: Array, rewards: Array, now: _Iterate) -> _Iterate:
     """Evaluate a policy, and switch arm wherever another is better beyond rounding."""
     policy = jax.nn.one_hot(now.arms, len(rewards), dtype=rewards.dtype, axis=0)
-    stationary, gain, potential = _evaluate(transitions, rewards, policy, now.stationary.argmax())
+    stationary, _, potential = _evaluate(transitions, rewards, policy, now.stationary.argmax())
     rises = transitions * (potential[None] - potential[:, None])[None]
     values = rewards + jax.vmap(row_sums)(rises)
     advantage = values - (policy * values).sum(axis=0, keepdims=True)
 
     differs = abs(transitions - mixed_chain(transitions, policy)[None])
     size = 1 + jax.vmap(row_sums)(differs * (abs(potential)[None] + abs(potential)[:, None])[None])
-    advantage = jnp.where(advantage > _ROUNDINGS * jnp.finfo(gain.dtype).eps * size, advantage, 0)
-    switch = advantage.max(axis=0) > 0
-    arms = jnp.where(switch, advantage.argmax(axis=0).astype(jnp.int32), now.arms)
-    # Whatever the potential, no policy earns more than the greatest value.
-    gap = jnp.where(_stranded(potential)[None], 0, values - gain).max()
+    rounding = _ROUNDINGS * jnp.finfo(size.dtype).eps * size
+    certain = jnp.where(advantage > rounding, advantage, 0)
+    switch = certain.max(axis=0) > 0
+    arms = jnp.where(switch, certain.argmax(axis=0).astype(jnp.int32), now.arms)
+    # No policy gains more than the greatest advantage that rounding could be hiding.
+    gap = jnp.where(_stranded(potential)[None], 0, advantage + rounding).max()
     return _Iterate(arms, stationary, potential, gap, switch.any(), now.steps + 1)
 
 

@@ -17,5 +17,5 @@ def finish(axes: Axes, title: str, legend_columns: int = 1) -> None:
 
 def chances_by_state(axes: Axes) -> None:
     axes.set(xlabel="state", ylim=(-0.03, 1.03))
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))

@@ -3,14 +3,17 @@
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, NullFormatter
 from scipy.stats import norm
 
 from ..sweeps._table import NAMES, Table
 from ._style import chances_by_state, finish
 
 _MOST_MODELS = 12
+_MOST_TICKS = 6
 _STYLES = "o-", "s--", "^-.", "D:", "v-", "P--"
 # A state with less of the time than this says little about the policy.
 _LEAST_SHARE = 1e-5
@@ -21,17 +24,20 @@ def error_by_horizon(axes: Axes, table: Table, arm: int = 1) -> None:
     rows = table.where(arm=arm)
     for label, indices in _series(rows, NAMES).items():
         steps, rmse, error = (rows[name][indices] for name in ("steps", "rmse", "rmse_error"))
-        if np.isfinite(rmse).any():
-            first = rows[indices[0]]
-            style = _STYLES[_rank(rows, first, "estimator") % len(_STYLES)]
-            colour = f"C{_rank(rows, first, 'model', 'design')}"
-            axes.errorbar(steps, rmse, 2 * error, fmt=style, color=colour, ms=4, lw=1, label=label)
+        first = rows[indices[0]]
+        style = _STYLES[_rank(rows, first, "estimator") % len(_STYLES)]
+        label += "" if np.isfinite(rmse).any() else " (every run failed)"
+        colour = _colour(rows, first)
+        axes.errorbar(steps, rmse, 2 * error, fmt=style, color=colour, ms=4, lw=1, label=label)
     # V* bounds the sum over the effects, so it says nothing of one among several.
     if len(rows) == len(table) and len(set(rows["model"])) == 1:
         steps = np.unique(rows["steps"])
         best = np.sqrt(rows[0]["least_variance"] / steps)
         axes.plot(steps, best, "_-", color="0.6", lw=3, ms=14, zorder=1, label="√(V*/n)")
     axes.set(xscale="log", yscale="log", xlabel="steps, n", ylabel="RMSE")
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    if len(horizons := np.unique(rows["steps"])) <= _MOST_TICKS:
+        axes.set_xticks(horizons, map(EngFormatter(sep=""), horizons))
     finish(axes, "Error against horizon")
 
 
@@ -42,7 +48,7 @@ def assignment(axes: Axes, table: Table, arm: int = 1) -> None:
         occupancy = rows.samples[index].occupancy
         states = np.flatnonzero(occupancy.sum(axis=0) >= _LEAST_SHARE)
         shares = occupancy[arm, states] / occupancy[:, states].sum(axis=0)
-        colour = f"C{_rank(rows, rows[index], 'model', 'design')}"
+        colour = _colour(rows, rows[index])
         axes.plot(states, shares, ".-", color=colour, linewidth=0.8, label=label)
     chances_by_state(axes)
     axes.set_ylabel(f"steps on arm {arm}")
@@ -56,7 +62,7 @@ def distribution(axes: Axes, table: Table, arm: int = 1) -> None:
     """
     rows = table.where(arm=arm, steps=table["steps"].max())
     rmse = np.nan_to_num(rows["rmse"], nan=np.inf)
-    index = np.lexsort((rmse, rows["failed"] > 0.01 * rows["replications"]))[0]
+    index = np.lexsort((rmse, rows["failed"] + rows["unbounded"] > 0.05 * rows["replications"]))[0]
     row, estimates = rows[index], rows.samples[index].estimates
     estimates = estimates[np.isfinite(estimates)].astype(float)
     if estimates.size:
@@ -95,6 +101,12 @@ def _series(table: Table, names: tuple[str, ...]) -> dict[str, list[int]]:
     for index, row in enumerate(table):
         series.setdefault(", ".join(str(row[name]) for name in telling), []).append(index)
     return series
+
+
+def _colour(table: Table, row: dict[str, Any]) -> Any:
+    """One for each model and design: distinct while they are few, and in a gradient after that."""
+    rank, count = _rank(table, row, "model", "design"), len(_series(table, ("model", "design")))
+    return f"C{rank}" if count <= 10 else colormaps["viridis"](rank / count)
 
 
 def _rank(table: Table, row: dict[str, Any], *names: str) -> int:

@@ -15,6 +15,7 @@ from .._status import Status, first_failure, require
 from ..designs._contract import StatefulDesign, adapts
 from ..estimators._contract import Estimate, Estimator, RunShape
 from ..markov._batches import map_in_tiles
+from ..markov._model import against_control
 from ..markov._tally import Tally
 from ..optimal._variance import normalised_policy
 from ._alias import draw
@@ -31,7 +32,7 @@ class Tile(NamedTuple):
 
     walk: Walk
     past: Tally | None
-    last_update: Int[Array, " lanes"]
+    last_update: Int[Array, ""]
     status: Int[Array, " lanes"]
 
 
@@ -42,7 +43,6 @@ class Seen(NamedTuple):
     counts: Array
     noise: tuple[Array, ...]
     past: Tally | None
-    last_update: Int[Array, " lanes"]
     status: Int[Array, " lanes"]
 
 
@@ -73,7 +73,7 @@ def begin(
         ),
     )
     past = _copies(Tally.empty(*coding, dtype), lanes) if adaptive else None
-    return Tile(walk, past, jnp.zeros(lanes, jnp.int32), jnp.full(lanes, setup.status))
+    return Tile(walk, past, jnp.int32(0), jnp.full(lanes, setup.status))
 
 
 def go_on(
@@ -91,8 +91,8 @@ def go_on(
         return tile._replace(walk=take_steps(setup, readers, noisy, tile.walk, start, stop))
 
     def next_update(tile: Tile) -> Array:
-        wanted = jnp.asarray(setup.design.next_update(tile.last_update[0]), jnp.int32)
-        return jnp.maximum(wanted, tile.last_update[0] + 1)
+        wanted = jnp.asarray(setup.design.next_update(tile.last_update), jnp.int32)
+        return jnp.maximum(wanted, tile.last_update + 1)
 
     def run_to_update(carry: tuple[Array, Tile]) -> tuple[Array, Tile]:
         step, tile = carry
@@ -106,23 +106,23 @@ def go_on(
 
 def seen_by(tile: Tile) -> Seen:
     """The part of a tile that outlives its design, so that designs share their estimators' code."""
-    return Seen(tile.walk.streams, tile.walk.counts, tile.walk.noise, *tile[1:])
+    return Seen(tile.walk.streams, tile.walk.counts, tile.walk.noise, tile.past, tile.status)
 
 
-def conclude_tallies(setup: Setup, seen: Seen, estimator: Estimator) -> Estimate:
+def conclude_tallies(setup: Setup, seen: Seen, estimator: Estimator, step: Array) -> Estimate:
     """Each lane's estimate, by an estimator that needs only a tally."""
 
     def conclude_lane(lane: Seen) -> Estimate:
-        return _unless(estimator.finish(_tally_of(setup, lane)), lane.status)
+        return _checked(setup, estimator.finish(_tally_of(setup, lane, step)), lane.status)
 
     return map_in_tiles(jax.vmap(conclude_lane), setup.model.num_states, seen)
 
 
-def conclude_reading(setup: None, read: tuple[Any, Array], reader: Estimator) -> Estimate:
-    """Each lane's estimate from its accumulator and status, which is all that a reader needs."""
+def conclude_reading(setup: Setup, read: tuple[Any, Array], reader: Estimator) -> Estimate:
+    """Each lane's estimate from its accumulator and status."""
     accumulators, status = read
     estimates = jax.vmap(reader.finish)(lanes_first(reader, accumulators))
-    return jax.vmap(_unless)(estimates, status)
+    return jax.vmap(_checked, (None, 0, 0))(setup, estimates, status)
 
 
 def count_visits(setup: Setup, seen: Seen) -> Int[Array, "lanes A S"]:
@@ -142,7 +142,7 @@ def _update(setup: Setup, tile: Tile, step: Array) -> Tile:
         observed = lanes_first(setup.design.observer, walk.accumulators[-1])
 
     def update_lane(lane: Seen, policy: Array, own: Any, observed: Any) -> tuple:
-        tally = _tally_of(setup, lane)
+        tally = _tally_of(setup, lane, step)
         own = None if own is None else own.revise(tally, observed)
         proposed = (setup.design if own is None else own).update(policy, tally)
         chex.assert_equal_shape([proposed, policy], custom_message="Design.update")
@@ -158,23 +158,29 @@ def _update(setup: Setup, tile: Tile, step: Array) -> Tile:
     )
     counts, noise = jax.tree.map(jnp.zeros_like, (walk.counts, walk.noise))
     walk = walk._replace(designs=designs, policies=policies, counts=counts, noise=noise)
-    return Tile(walk, tally, jnp.full_like(status, step), status)
+    return Tile(walk, tally, step, status)
 
 
-def _tally_of(setup: Setup, lane: Seen) -> Tally:
+def _tally_of(setup: Setup, lane: Seen, step: Array) -> Tally:
     counts, *noise = map(setup.coding.by_edge, (lane.counts, *lane.noise))
     if noise:
         recent = add_up_tally(setup.model, counts, *noise)
     else:
-        stream = lane.streams.branch(Purpose.EDGE_NOISE).branch(lane.last_update)
+        stream = lane.streams.branch(Purpose.EDGE_NOISE).branch(step)
         recent = draw_tally(setup.model, setup.noisy, counts, stream)
     return recent if lane.past is None else lane.past.merge(recent)
 
 
-def _unless(found: Estimate, status: Array) -> Estimate:
+def _checked(setup: Setup, found: Estimate, status: Array) -> Estimate:
     """An estimate that is not a number fails its run, whatever its estimator says."""
     if not isinstance(found, Estimate):
         raise TypeError(f"An estimator's finish must return an Estimate, not {found!r}.")
+    shape = against_control(setup.policy[:, 0]).shape
+    if any(jnp.shape(leaf) != shape for leaf in jax.tree.leaves(found)[:-1]):
+        raise ValueError(
+            f"With {len(setup.policy)} arms, an estimate and its standard error must have shape "
+            f"{shape}, not {jnp.shape(found.estimate)} and {jnp.shape(found.standard_error)}."
+        )
     finite = require(
         (found.status != 0) | jnp.isfinite(found.estimate).all(), Status.NOT_IDENTIFIED
     )

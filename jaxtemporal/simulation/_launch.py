@@ -68,8 +68,9 @@ def run_traced(
     """All replications in one program, a tile at a time."""
 
     def run(first: Array) -> Outcome:
-        noisy = setup.noisy.total > 0
-        return _run_tile(functools.partial, setup, [estimator], [steps], noisy, first, lanes)[0]
+        # Inside one program, a stage only needs its static arguments bound.
+        inline, noisy = functools.partial, setup.noisy.total > 0
+        return _run_tile(inline, setup, [estimator], [steps], noisy, first, lanes)[0]
 
     tiles = lax.map(run, jnp.arange(0, replications, lanes))
     return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[:replications], tiles)
@@ -95,9 +96,9 @@ def _run_tile(
         tile, visits = program(_reach)(setup, tile, readers, noisy, start, stop)
         accumulators = iter(tile.walk.accumulators)
         estimates = [
-            program(conclude_tallies)(without_design, seen_by(tile), each)
+            program(conclude_tallies)(without_design, seen_by(tile), each, stop)
             if isinstance(each, TallyEstimator)
-            else program(conclude_reading)(None, (next(accumulators), tile.status), each)
+            else program(conclude_reading)(without_design, (next(accumulators), tile.status), each)
             for each in estimators
         ]
         outcomes.append(Outcome(estimates, visits))

@@ -44,7 +44,7 @@ def _high_word(word: Array) -> Array:
     if jax.local_device_count() == 1 or jax.__version_info__ >= (0, 12):
         return lax.mulhi(word, _MULTIPLIER)
     # Twice as slow, but jaxlib 0.10 cannot compile `mulhi` for several devices.
-    (high, low), (upper, lower) = ((x >> 16, x & 0xFFFF) for x in (word, _MULTIPLIER))
+    high, low, upper, lower = word >> 16, word & 0xFFFF, _MULTIPLIER >> 16, _MULTIPLIER & 0xFFFF
     middle = high * lower + (low * lower >> 16)
     return high * upper + (middle >> 16) + ((middle & 0xFFFF) + low * upper >> 16)
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
-from .._arrays import as_count, as_numbers
+from .._arrays import as_count, as_numbers, check_fields
 from .._status import Status, first_failure, is_eager, raise_on_failure, require
 from ..designs._contract import Design, adapts, has_rule
 from ..designs._markov import Markov
@@ -55,6 +55,9 @@ def make_plan(model: Model, design: Design, steps: Any) -> Plan:
     if not isinstance(design, Design):
         raise TypeError(f"design must be a design, such as designs.Bernoulli(), not {design!r}.")
     design = design.plan(model, steps)
+    check_fields(design)
+    if type(design).update is not Design.update and not adapts(design):
+        raise TypeError(f"{type(design).__name__} has an update, but no next_update to say when.")
     policy = as_policy(design.init(model, steps), model)
     if not (has_rule(design) or adapts(design)):
         # All such designs then share one compilation.

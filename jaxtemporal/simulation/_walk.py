@@ -98,6 +98,8 @@ def decide(setup: Setup, designs: Design | None, step: Array, state: Array) -> A
     else:
         in_lanes = jax.vmap(type(designs).decide, (0, -1, -1), -1)
         decision = in_lanes(designs, *jnp.broadcast_arrays(step, state))
+    if jnp.issubdtype(jnp.result_type(decision), jnp.floating):
+        raise TypeError("decide must give DRAW, HOLD or an arm's number. Chances go in the table.")
     decision = jnp.asarray(decision, jnp.int32)
     return jnp.where((step == 0) & (decision == HOLD), DRAW, decision)
 
@@ -166,8 +168,13 @@ def _chance(policies: Float[Array, "#lanes A S"], arm: Array, state: Array) -> A
     """Most tables ignore the state, and choosing among a few numbers is quicker than a gather."""
     lanes, arms, states = policies.shape
     own = jnp.arange(lanes, dtype=arm.dtype)[None] * arms
-    return lax.cond(
-        (policies == policies[..., :1]).all() if lanes == 1 else False,
-        lambda: add_up(jnp.where(arm == each, policies[0, each, 0], 0) for each in range(arms)),
-        lambda: look_up(policies.ravel(), (own + arm) * states + state),
-    )
+
+    def by_state() -> Array:
+        return look_up(policies.ravel(), (own + arm) * states + state)
+
+    def by_arm_alone() -> Array:
+        return add_up(jnp.where(arm == each, policies[0, each, 0], 0) for each in range(arms))
+
+    if lanes > 1:
+        return by_state()
+    return lax.cond((policies == policies[..., :1]).all(), by_arm_alone, by_state)

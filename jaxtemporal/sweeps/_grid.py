@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import inspect
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sized
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -51,9 +51,12 @@ def named(things: Any, kind: type, plural: str) -> dict[Hashable, Any]:
 
 def as_horizons(steps: Any) -> list[int]:
     """One number of steps or several, in rising order."""
-    given = np.ravel(np.asarray(list(steps) if isinstance(steps, set) else steps)).tolist()
+    given = np.ravel(list(steps) if isinstance(steps, Iterator | set) else steps).tolist()
     if not given:
         raise ValueError("A sweep needs at least one number of steps.")
+    if len(given) > 1:
+        # A spaced range, such as numpy.geomspace gives, is seldom whole.
+        given = [round(x) if isinstance(x, float) and math.isfinite(x) else x for x in given]
     return sorted({as_count(each, "steps") for each in given})
 
 

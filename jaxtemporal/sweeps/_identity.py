@@ -1,67 +1,107 @@
-"""Digests that tell one sweep from another, in any process and any release."""
+"""Digests that tell one sweep from another.
+
+The package's own objects count by name and fields, so their digests last across releases. Users'
+code counts by its bytecode and every value that it names, so an edit is a different sweep.
+"""
 
 import dataclasses
+import functools
 import hashlib
-import inspect
+import re
+import sys
 from collections.abc import Iterator, Mapping
-from types import CodeType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import jax
 import numpy as np
 
 _PACKAGE = __name__.partition(".")[0]
+_LIBRARIES = {_PACKAGE, "chex", "equinox", "jax", "jaxlib", "numpy", "optax", "scipy"}
 
 
 def digest(value: Any) -> str:
-    """Covers numbers, names and classes, and the code of classes from outside the package."""
     hashed = hashlib.sha256()
-    for piece in _pieces(value):
+    for piece in _pieces(value, set()):
         data = piece if isinstance(piece, bytes) else repr(piece).encode()
         hashed.update(len(data).to_bytes(8, "little") + data)
     return hashed.hexdigest()
 
 
-def _pieces(value: Any) -> Iterator[Any]:
-    parts: Any = ()
-    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-        parts = [jax.random.key_data(value)]
-    elif isinstance(value, jax.Array | np.ndarray | np.generic):
-        array = np.asarray(value)
-        yield from (array.dtype.name, array.shape, array.tobytes())
-    elif isinstance(value, type):
-        yield value.__name__
-        own = (each for each in value.__mro__ if _is_users(each))
-        parts = [_methods(each) for each in own]
-    elif dataclasses.is_dataclass(value):
-        fields = (field.name for field in dataclasses.fields(value) if field.repr)
-        parts = [type(value), {name: getattr(value, name) for name in fields}]
-    elif isinstance(value, Mapping | list | tuple):
-        yield len(value)
-        parts = value.items() if isinstance(value, Mapping) else value
-    elif isinstance(value, set | frozenset):
-        yield sorted(map(digest, value))
-    elif isinstance(value, CodeType):
-        parts = value.co_code, value.co_names, value.co_consts
-    elif callable(value):
-        # A function's repr holds its address, which differs in every process.
-        parts = [
-            getattr(inspect.unwrap(value), "__code__", getattr(value, "__name__", type(value)))
-        ]
-    else:
-        yield value
-    for part in parts:
-        yield from _pieces(part)
+def _pieces(value: Any, inside: set[int]) -> Iterator[Any]:
+    """`inside` has the objects that enclose this one, since code can refer to itself."""
+    if id(value) not in inside:
+        label, parts = _open(value)
+        yield label
+        for part in parts:
+            yield from _pieces(part, inside | {id(value)})
 
 
-def _is_users(kind: type) -> bool:
-    return kind.__module__.partition(".")[0] not in (_PACKAGE, "equinox", "builtins", "abc")
+def _open(value: Any) -> tuple[Any, Any]:
+    """What a value is, and the values that it holds."""
+    match value:
+        case jax.Array() if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+            return "key", [jax.random.key_data(value)]
+        case jax.Array() | np.ndarray() | np.generic():
+            return (value.dtype.name, value.shape), [np.asarray(value).tobytes()]
+        case None | int() | float() | str() | bytes():
+            return value, ()
+        case list() | tuple():
+            return len(value), value
+        case Mapping():
+            return len(value), value.items()
+        case set() | frozenset():
+            return sorted(map(digest, value)), ()
+        case CodeType():
+            return value.co_code, (value.co_names, value.co_consts)
+        case ModuleType():
+            return value.__name__, ()
+        case type():
+            return value.__name__, [_members(kind) for kind in value.__mro__ if _is_users(kind)]
+        case FunctionType() if _is_users(value):
+            cells = [cell.cell_contents for cell in value.__closure__ or ()]
+            named = _named_by(value.__code__, value.__globals__)
+            return "function", (
+                value.__code__,
+                value.__defaults__,
+                value.__kwdefaults__,
+                cells,
+                named,
+            )
+        case functools.partial():
+            return "partial", (value.func, value.args, value.keywords)
+        case property():
+            return "property", [value.fget]
+        case MethodType():
+            return "method", (value.__func__, value.__self__)
+    if dataclasses.is_dataclass(value):
+        # The package's private fields follow from its public ones.
+        names = (field.name for field in dataclasses.fields(value))
+        kept = [name for name in names if _is_users(type(value)) or not name.startswith("_")]
+        return "fields", (type(value), {name: getattr(value, name) for name in kept})
+    # `jit` and the like keep a function as `__wrapped__`, and Equinox keeps a method as `method`.
+    if wrapped := getattr(value, "__wrapped__", None) or getattr(value, "method", None):
+        return "wrapper", [wrapped]
+    if _is_users(type(value)) and hasattr(value, "__dict__"):
+        return "object", (type(value), vars(value))
+    return re.sub(r" at 0x\w+", "", repr(value)), ()
 
 
-def _methods(kind: type) -> dict[str, Any]:
-    """Equinox wraps each method, and keeps the function as `method`."""
-    members = {name: member for name, member in vars(kind).items() if not name.startswith("__")}
-    unwrapped = {
-        name: getattr(member, "method", member) for name, member in sorted(members.items())
-    }
-    return {name: member for name, member in unwrapped.items() if callable(member)}
+def _is_users(thing: Any) -> bool:
+    module = thing.__name__ if isinstance(thing, ModuleType) else thing.__module__ or ""
+    package = module.partition(".")[0]
+    return package not in _LIBRARIES and package not in sys.stdlib_module_names
+
+
+def _members(kind: type) -> dict[str, Any]:
+    members = sorted(vars(kind).items())
+    return {name: each for name, each in members if not name.startswith(("__", "_abc"))}
+
+
+def _named_by(code: CodeType, namespace: dict[str, Any]) -> list[Any]:
+    """The globals that this code mentions, and what it mentions of the user's modules."""
+    named = [namespace[name] for name in code.co_names if name in namespace]
+    for module in [each for each in named if isinstance(each, ModuleType) and _is_users(each)]:
+        named += [vars(module)[name] for name in code.co_names if name in vars(module)]
+    inner = (each for each in code.co_consts if isinstance(each, CodeType))
+    return named + [_named_by(each, namespace) for each in inner]

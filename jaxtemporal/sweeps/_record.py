@@ -20,6 +20,7 @@ class Record(NamedTuple):
     done: Int[np.ndarray, ""]
     origin: Float[np.ndarray, "horizons estimators effects"]
     sums: Float[np.ndarray, "horizons estimators effects terms"]
+    statuses: Int[np.ndarray, "horizons estimators codes"]
     kept: Float[np.ndarray, "kept horizons estimators effects"]
     visits: Int[np.ndarray, "horizons A S"]
 
@@ -37,7 +38,7 @@ class Record(NamedTuple):
 
     @property
     def scores(self) -> Scores:
-        return Scores(self.origin, self.sums)
+        return Scores(self.origin, self.sums, self.statuses)
 
     def add(self, outcomes: list[Outcome], effect: ArrayLike) -> "Record":
         """With the next replications, given their outcome at each horizon."""

@@ -7,8 +7,9 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import ArrayLike, Float
+from jaxtyping import ArrayLike, Float, Int
 
+from .._status import Status
 from ..estimators._contract import Estimate
 
 # Each of these is summed over the runs that did not fail. An error is measured from the first
@@ -17,6 +18,8 @@ _TERMS = (
     "runs", "error", "error²", "error³", "error⁴", "loss", "loss²",
     "covered", "rejected", "bounded", "width", "width²", "claimed", "claimed²",
 )  # fmt: skip
+# Saved sweeps count each status, so there is room for more of them.
+_CODES = 16
 
 
 class Scores(NamedTuple):
@@ -24,14 +27,21 @@ class Scores(NamedTuple):
 
     origin: Float[np.ndarray, "*batch effects"]
     sums: Float[np.ndarray, "*batch effects terms"]
+    statuses: Int[np.ndarray, "*batch codes"]
 
     @staticmethod
     def empty(*shape: int) -> "Scores":
-        return Scores(np.zeros(shape), np.zeros((*shape, len(_TERMS))))
+        return Scores(
+            np.zeros(shape),
+            np.zeros((*shape, len(_TERMS))),
+            np.zeros((*shape[:-1], _CODES), np.int64),
+        )
 
     def add(self, runs: Estimate | Any, effect: ArrayLike) -> "Scores":
         """With more runs, whose arrays have shape (runs, *batch, *effects)."""
-        succeeded = np.moveaxis(np.asarray(runs.status) == 0, 0, -1)[..., None, :]
+        status = np.moveaxis(np.asarray(runs.status), 0, -1)
+        succeeded = status[..., None, :] == 0
+        statuses = np.stack([(status == code).sum(axis=-1) for code in range(_CODES)], axis=-1)
         estimate, claimed, lower, upper = (
             np.moveaxis(np.asarray(values, float).reshape(-1, *self.origin.shape), 0, -1)
             for values in (runs.estimate, runs.standard_error, runs.lower, runs.upper)
@@ -51,7 +61,7 @@ class Scores(NamedTuple):
                 bounded, width, width * width, claimed, claimed * claimed,
             )  # fmt: skip
             sums = [_in_order(self.sums[..., index], term) for index, term in enumerate(terms)]
-        return Scores(origin, np.stack(sums, axis=-1))
+        return Scores(origin, np.stack(sums, axis=-1), self.statuses + statuses)
 
     def columns(
         self, index: tuple[int, ...], replications: int, least_mse: float
@@ -83,6 +93,7 @@ class Scores(NamedTuple):
             "unbounded": int(runs - bounded),
             "failed": int(failed),
             "failed_error": math.sqrt(failed * runs / replications),
+            "cause": Status(1 + self.statuses[index[:-1]][1:].argmax()).label if failed else "",
             "replications": replications,
         }
 

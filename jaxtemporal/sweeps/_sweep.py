@@ -1,6 +1,7 @@
 """Every design and estimator, on every model, at every horizon."""
 
 import math
+import operator
 import os
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from .._arrays import as_count
 from .._machine import check_memory, free_memory
 from .._status import SolveError, is_eager
 from ..designs._contract import Design
-from ..estimators._contract import Estimator
+from ..estimators._contract import Estimator, check_estimator
 from ..estimators._mle import MLE
 from ..markov._model import Model, treatment_effect
 from ..optimal._design import optimal_design
@@ -63,16 +64,17 @@ def sweep(
 ) -> Table:
     """Score each combination over many runs, in memory that does not grow with their number.
 
-    A row sums up the runs that `simulate` gives with the same key, so designs share their random
-    numbers. Estimators share one simulation, and so do horizons unless the design depends on them.
-    The work is spread over all devices, and over all processes joined by `jax.distributed`.
+    Designs share their random numbers. Estimators share one simulation, and so do horizons unless
+    the design depends on them. For a fixed design, a row sums up the very runs that `simulate`
+    gives with the same key. The work is spread over all devices, and over all processes joined by
+    `jax.distributed`.
 
     Args:
         key: a JAX random key.
         models: one model, a list, a stack made by `jax.vmap`, or a dict whose keys name them.
         designs: one design, a list or a dict.
         estimators: one estimator, a list or a dict; `MLE()` by default.
-        steps: one horizon, or several.
+        steps: one horizon, or several, which are rounded to whole numbers.
         replications: the number of runs behind each row.
         start: as in `simulate`.
         save: a folder in which to keep progress. The same call goes on from where it stopped.
@@ -87,8 +89,10 @@ def sweep(
     check_key(key)
     models, designs = named(models, Model, "models"), named(designs, Design, "designs")
     estimators = named(MLE() if estimators is None else estimators, Estimator, "estimators")
-    if not is_eager(key, [list(each.values()) for each in (models, designs, estimators)], steps):
+    if not is_eager(key, [list(each.values()) for each in (models, designs, estimators)]):
         raise ValueError("sweep cannot run under jit, vmap or grad. Use simulate there.")
+    for estimator in estimators.values():
+        check_estimator(estimator)
     horizons, replications = as_horizons(steps), as_count(replications, "replications")
     rows = count_rows(models, designs, estimators, horizons)
     check_memory(
@@ -116,7 +120,7 @@ def sweep(
         saved = _hosts.on_first(folder.read) or {}
         records = _hosts.from_first([saved.get(*each) for each in enumerate(records)])
 
-    truths = {name: _truth_of(model) for name, model in models.items()}
+    truths = {name: _truth_of(name, model) for name, model in models.items()}
     request = _Request(key, list(estimators.values()), replications, start, truths)
     with tqdm(
         total=sum(replications * each.horizons[-1] for each in simulations),
@@ -134,12 +138,16 @@ def sweep(
     return _tabulate(request, simulations, records, list(estimators))
 
 
-def _truth_of(model: Model) -> _Truth:
+def _truth_of(name: Hashable, model: Model) -> _Truth:
+    try:
+        effect = np.asarray(treatment_effect(model), float).reshape(-1)
+    except SolveError as error:
+        raise SolveError(error.status, f"Model {name!r}, {error.subject.lower()}") from None
     try:
         least_variance = float(optimal_design(model).variance)
     except SolveError:
         least_variance = math.nan
-    return _Truth(np.asarray(treatment_effect(model), float).reshape(-1), least_variance)
+    return _Truth(effect, least_variance)
 
 
 def _run_group(
@@ -178,8 +186,9 @@ def _run_group(
             for place, each in enumerate(stack):
                 # A kill between two files' writes leaves one simulation ahead of the next.
                 record = records[each.number]
-                if (new := slice(max(int(record.done) - begin, 0), None)).start < len(chunk):
-                    own = jax.tree.map(lambda leaf, at=(new, place): leaf[at], outcomes)
+                if record.done < chunk.stop:
+                    new = slice(int(record.done) - begin, None), place
+                    own = jax.tree.map(operator.itemgetter(new), outcomes)
                     yield each.number, record.add(own, request.truths[each.model_name].effect)
 
 

@@ -26,6 +26,8 @@ _FORMATS = {
     "power": ("power", ".1%"),
     "width": ("width", "#.3g"),
     "failed": ("failed", ",d"),
+    "cause": ("cause", ""),
+    "unbounded": ("unbounded", ",d"),
 }
 NAMES = "model", "design", "estimator"
 _MOST_ROWS_SHOWN = 60
@@ -41,7 +43,8 @@ class Sample(NamedTuple):
 class Table(Sequence[Any]):
     """A tidy table: a sequence of dicts, which `pandas.DataFrame` and `polars.DataFrame` accept.
 
-    `table[0]` is a row, `table["bias"]` a column, and `table.where(steps=1000)` a smaller table.
+    `table[0]` is a row, `table["bias"]` a column, and `table.where(steps=1000)` a smaller table,
+    as is `table[table["failed"] == 0]`.
 
     Attributes:
         samples: for each row, a `Sample` of its runs.
@@ -55,25 +58,26 @@ class Table(Sequence[Any]):
         return list(self._rows[0]) if self._rows else []
 
     def where(self, **values: Any) -> "Table":
-        """The rows that have these values."""
-        chosen = list(range(len(self)))
-        for name, value in values.items():
-            column = self._column(name)
-            if value not in column:
+        """The rows that have these values. A list stands for any of its items."""
+        chosen = np.ones(len(self), bool)
+        for name, wanted in values.items():
+            column, options = self._column(name), wanted if isinstance(wanted, list) else [wanted]
+            if missing := [each for each in options if self._rows and each not in column]:
                 known = ", ".join(map(repr, list(dict.fromkeys(column))[:12]))
-                raise ValueError(f"No row has {name}={value!r}. There are {known}.")
-            chosen = [index for index in chosen if column[index] == value]
-        return Table((self._rows[i] for i in chosen), (self.samples[i] for i in chosen))
+                raise ValueError(f"No row has {name}={missing[0]!r}. There are {known}.")
+            chosen &= np.array([each in options for each in column], bool)
+        return self[chosen]
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return Table(self._rows[index], self.samples[index])
         if isinstance(index, str):
-            dtype = object if index in NAMES else None
-            return np.fromiter(self._column(index), dtype or type(self._rows[0][index]))
+            column = self._column(index)
+            return np.fromiter(column, object) if index in NAMES else np.array(column)
+        if isinstance(index, slice) or np.ndim(index):
+            chosen = np.arange(len(self))[index]
+            return Table((self._rows[i] for i in chosen), (self.samples[i] for i in chosen))
         return self._rows[index]
 
     def __eq__(self, other: object) -> bool:
@@ -96,15 +100,16 @@ class Table(Sequence[Any]):
         return f"{separator}(and {hidden:,} more rows)" if hidden > 0 else ""
 
     def _column(self, name: str) -> list[Any]:
-        if name not in self.columns:
+        if self._rows and name not in self.columns:
             raise KeyError(f"There is no column {name!r}. There are {', '.join(self.columns)}.")
         return [row[name] for row in self._rows]
 
 
 def format_rows(shown: list[dict[str, Any]], rows: list[dict[str, Any]]) -> list[list[str]]:
-    """Headings and cells for the rows shown. A model or arm that all rows share is left out."""
+    """Headings and cells for the rows shown. Some columns appear only when they tell something."""
     names = [name for name in _FORMATS if all(name in row for row in rows[:1])]
     names = [n for n in names if n not in ("model", "arm") or len({row[n] for row in rows}) > 1]
+    names = [n for n in names if n not in ("cause", "unbounded") or any(row[n] for row in rows)]
     cells = ([_format_cell(row[name], _FORMATS[name][1]) for name in names] for row in shown)
     return [[_FORMATS[name][0] for name in names], *cells]
 

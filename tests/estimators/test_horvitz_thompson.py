@@ -74,4 +74,5 @@ def test_a_run_that_cannot_be_weighted_says_so():
         )
 
     assert (run(Switchback(50, "alternating"), 5).status == jt.Status.NOT_IDENTIFIED).all()
-    assert np.isinf(run(Bernoulli(), 40).standard_error).all()
+    assert (run(Bernoulli(), 40).status == jt.Status.NOT_IDENTIFIED).all()
+    assert np.isinf(run(Bernoulli(0.95), 40).standard_error).all()

@@ -33,8 +33,9 @@ def test_the_ready_made_models(name):
     assert_optimal(model, jt.optimal_control(model))
 
 
-def test_the_known_gain_in_float32(float32):
+def test_the_known_gains_in_float32(float32):
     assert jt.optimal_control(models.two_state()).gain == pytest.approx(35 / 9, rel=1e-6)
+    assert jt.optimal_control(models.queue(400)).gain == pytest.approx(8, rel=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["sparse", "ties", "slow"])

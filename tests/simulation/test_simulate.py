@@ -246,3 +246,34 @@ def test_an_estimator_that_calls_lapack_does_not_hang():
             return Estimate.with_interval(laws.sum(), laws.sum(), jnp.int32(0))
 
     assert_allclose(simulate(dense_model(60), Bernoulli(), Solving()).estimate, 2)
+
+
+class NeverUpdated(Bernoulli):
+    def update(self, probabilities, tally):
+        return probabilities
+
+
+class GivesChances(Bernoulli):
+    def decide(self, step, state):
+        return jnp.where(state == 0, 0.9, 0.1)
+
+
+class Constant(TallyEstimator):
+    value: object
+
+    def finish(self, tally):
+        return Estimate.with_interval(self.value, 0.1)
+
+
+@pytest.mark.parametrize(
+    ("design", "estimator", "message"),
+    [
+        (NeverUpdated(), MLE(), "no next_update"),
+        (GivesChances(), MLE(), "Chances go in the table"),
+        (Bernoulli(), Constant("one"), r"Constant\.value is 'one'.*static=True"),
+        (Bernoulli(), Constant(np.ones(2)), r"must have shape \(\), not \(2,\)"),
+    ],
+)
+def test_a_slip_in_a_users_class_is_named(design, estimator, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        simulate(dense_model(), design, estimator)

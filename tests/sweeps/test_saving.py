@@ -7,9 +7,10 @@ import pytest
 from support import KEY
 
 import jaxtemporal as jt
-from jaxtemporal.designs import Bernoulli, Switchback
+from jaxtemporal.designs import Switchback
 from jaxtemporal.estimators import MLE, SampleAverage
 from jaxtemporal.sweeps import _folder, _sweep
+from jaxtemporal.sweeps._identity import digest
 
 MODEL = jt.Model([[[0.5, 0.5], [0.75, 0.25]], [[0.25, 0.75], [0.5, 0.5]]], [[0, 1], [0, 2]])
 ARGUMENTS = {
@@ -70,18 +71,35 @@ def test_a_different_sweep_is_refused_and_nothing_is_lost(tmp_path, changes, cau
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
 
 
-def test_an_edited_design_is_a_different_sweep(tmp_path):
-    def define(period):
-        namespace = {"Bernoulli": Bernoulli, "__name__": "notebook"}
-        exec(
-            f"class Own(Bernoulli):\n def decide(self, step, state): return step // {period}",
-            namespace,
-        )
-        return namespace["Own"]()
+OWN_DESIGN = """
+import functools, types, equinox, jax
+from jaxtemporal.designs import Bernoulli
 
-    assert sweep(tmp_path, designs=define(5)) == sweep(tmp_path, designs=define(5))
-    with pytest.raises(ValueError, match="other designs"):
-        sweep(tmp_path, designs=define(6))
+GLOBAL = {0}
+class Plain:
+    def __init__(self): self.value = {1}
+def define(cell):
+    class Own(Bernoulli):
+        CONSTANT = {2}
+        rule: object = equinox.field(static=True, repr=False)
+        def __init__(self, rule): self.probability, self.rule = None, rule
+        @property
+        def period(self): return {3}
+        def decide(self, step, state): return step // (GLOBAL + cell + {4}) + helper(step)
+    return Own((Plain(), functools.partial(lambda a, b={5}: a, {6})))
+helper = jax.jit(lambda step: step * {7})
+design = define({8})
+"""
+
+
+def test_any_edit_to_a_users_design_changes_its_digest():
+    def digest_of(numbers):
+        namespace = {"__name__": "notebook"}
+        exec(OWN_DESIGN.format(*numbers), namespace)
+        return digest(namespace["design"])
+
+    assert digest_of([5] * 9) == digest_of([5] * 9)
+    assert len({digest_of(numbers) for numbers in 5 + np.eye(10, 9, dtype=int)}) == 10
 
 
 def test_files_that_cannot_be_read_are_named(tmp_path):

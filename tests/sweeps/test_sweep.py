@@ -117,7 +117,9 @@ def test_failed_runs_are_counted_and_spoil_nothing():
     erratic, hopeless, mle = sweep(dense_model(), Bernoulli(), [Erratic(), SampleAverage(1), MLE()])
     assert abs(erratic["failed"] - 256) < 4.5 * erratic["failed_error"]
     assert erratic["bias"] == pytest.approx(1 - erratic["effect"])
-    assert hopeless["failed"] == 512 and np.isnan(hopeless["rmse"])
+    assert (hopeless["failed"], hopeless["cause"]) == (512, "not identified") and np.isnan(
+        hopeless["rmse"]
+    )
     assert mle["failed"] == 0
 
 
@@ -132,6 +134,7 @@ def test_the_table_and_its_figure():
     ]
     assert len(table) == 18 and table["arm"][:4].tolist() == [1, 2, 1, 2]
     assert "<b>" not in table._repr_html_() and "<b>" in repr(table)
+    assert table[table["steps"] == 500] == table.where(steps=[500]) != table.where(steps=1000)
     with pytest.raises(ValueError, match=r"No row has steps=7\. There are 500, 1000"):
         table.where(steps=7)
     figure = plots.sweep(table)
@@ -146,7 +149,7 @@ def test_the_table_and_its_figure():
         (([], Bernoulli()), {}, ValueError, "at least one of its models"),
         ((dense_model(), [Bernoulli]), {}, TypeError, "designs must be Design objects"),
         ((dense_model(), Bernoulli(), "MLE"), {}, TypeError, "estimators must be"),
-        ((dense_model(), Bernoulli()), {"steps": [10, 2.5]}, ValueError, "whole number"),
+        ((dense_model(), Bernoulli()), {"steps": 2.5}, ValueError, "whole number"),
         ((dense_model(), {"x": Bernoulli([0.5] * 2 + [0])}), {}, ValueError, "design 'x' on model"),
         (([dense_model()] * 2000, Bernoulli()), {"steps": range(1, 1000)}, ValueError, "the limit"),
     ],
