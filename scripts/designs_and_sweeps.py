@@ -68,26 +68,23 @@ def memory():
 
 
 def designs():
-    models = {
-        "queue(30)": jt.models.queue(30),
-        "hu_wager()": jt.models.hu_wager(),
-        "dense, S = 64": jt.Model(*random_chains(2, 64)),
-        "dense, S = 8": jt.Model(*random_chains(2, 8)),
-        "ring(10)": jt.models.ring(10),
-    }
+    cases = (
+        ("`queue(30)`", jt.models.queue(30), jt.simulate),
+        ("the same, by `sweep`", jt.models.queue(30), quiet_sweep),
+        ("`hu_wager()`", jt.models.hu_wager(), jt.simulate),
+        ("dense, S = 64", jt.Model(*random_chains(2, 64)), jt.simulate),
+        ("dense, S = 8", jt.Model(*random_chains(2, 8)), jt.simulate),
+        ("`ring(10)`", jt.models.ring(10), jt.simulate),
+    )
     for pairs, steps, runs in (PAIRS, 10**5, 1024), (ADAPTIVE_PAIRS, 10**6, 512):
-        print_heading(f"{steps:,} steps", *models)
+        print_heading(f"{steps:,} steps", *(name for name, *_ in cases))
         columns = []
-        for model in models.values():
+        for _, model, function in cases:
             baseline = Markov(jt.designs.Oracle().init(model, steps)), MLE()
-            cases = itertools.product([baseline, *pairs.values()], [jt.simulate, quiet_sweep])
-            timers = [timer(f, model, *pair, steps=steps, replications=runs) for pair, f in cases]
-            base, _, *times = best_of_each(*timers)
-            ratios = (
-                f"{a / base:.2f}, {b / base:.2f}"
-                for a, b in zip(times[::2], times[1::2], strict=True)
-            )
-            columns.append([duration(base / steps / runs), *ratios])
+            size = {"steps": steps, "replications": runs}
+            timers = [timer(function, model, *pair, **size) for pair in (baseline, *pairs.values())]
+            base, *times = best_of_each(*timers)
+            columns.append([duration(base / steps / runs), *(f"{t / base:.2f}" for t in times)])
         for row in zip(["Markov, MLE: a step", *pairs], *columns, strict=True):
             print_row(*row)
 

@@ -84,6 +84,18 @@ class Stream(NamedTuple):
     def words(self, position: ArrayLike) -> UInt32[Array, "..."]:
         return self._at(position)[0]
 
+    def rehash(self, position: Array, words: Array) -> UInt32[Array, "..."]:
+        """A second word for each of another stream's, at a sixth of the cost of a fresh one.
+
+        Each is a bijection of its first word, so the new ones are as uniform and as independent of
+        each other. The bijection changes with the position, which unlinks the two of a pair. The
+        mixing is MurmurHash3's last step.
+        """
+        words = (words ^ self.key) + (position.astype(jnp.uint32) + self.label) * _GOLDEN_RATIO
+        for shift, multiplier in (16, 0x85EBCA6B), (13, 0xC2B2AE35):
+            words = (words ^ words >> shift) * np.uint32(multiplier)
+        return words ^ words >> 16
+
     def uniform(self, position: ArrayLike) -> Float[Array, "..."]:
         return _unit(self.words(position))
 

@@ -73,12 +73,13 @@ def take_steps(
         # Decisions that do not depend on the state can be made ahead.
         ahead = decide(setup, designs, step, coding.next_state(walk.code)[None])
         decisions = ahead if ahead.shape[1] < len(walk.code) else None
-        words = moves.words(step), arms.words(step) if thresholds else None
-        _, codes = lax.scan(move, walk.code, (step, decisions, *words))
+        words = moves.words(step)
+        arm_words = arms.rehash(step, words) if thresholds else None
+        _, codes = lax.scan(move, walk.code, (step, decisions, words, arm_words))
         counters = codes // (coding.size // walk.counts.shape[1])
         counts = _scatter(walk.counts, counters, valid, 1)
         if readers:
-            reward, noise = _draw_rewards(setup, noisy, walk, step, codes, valid)
+            reward, noise = _draw_rewards(setup, noisy, walk, step, words, codes, valid)
             block, propensity = _spell_out(setup, walk, step, codes, reward, valid)
             walk = walk._replace(
                 window=block.window[last],
@@ -115,22 +116,30 @@ def _scatter(sums: Array, counters: UInt32[Array, "T lanes"], valid: Array, term
 
 
 def _draw_rewards(
-    setup: Setup, noisy: Array, walk: Walk, step: Array, codes: Array, valid: Array
+    setup: Setup, noisy: Array, walk: Walk, step: Array, words: Array, codes: Array, valid: Array
 ) -> tuple[Array, tuple[Array, ...]]:
     """The block's rewards, and the walk's sums of noise with theirs added."""
     means, deviations = (
         setup.coding.by_code(by_edge(values)).ravel()
         for values in (setup.model.rewards, jnp.sqrt(setup.model.reward_variance))
     )
-    # Fused with the normals that are made of them, the words would take twice as long.
-    stream = walk.streams.branch(Purpose.STEP_NOISE)
-    words = lax.cond(noisy, lambda: stream.words(step), lambda: jnp.zeros_like(codes))
+    variances, stream = setup.model.reward_variance.ravel(), walk.streams.branch(Purpose.STEP_NOISE)
 
     def with_noise(sums: tuple[Array, ...]) -> tuple[Array, tuple[Array, ...]]:
-        normal = to_normal(words).astype(means.dtype)
-        terms = zip(sums, (normal.ravel(), normal.ravel() ** 2 - 1), strict=False)
-        sums = tuple(_scatter(each, codes, valid, term) for each, term in terms)
-        return look_up(means, codes) + look_up(deviations, codes) * normal, sums
+        # Made outside the branches, since fusing them with the normals triples the time.
+        fresh = stream.rehash(step, words)
+
+        def add_noise(deviation: Array) -> tuple[Array, tuple[Array, ...]]:
+            normal = to_normal(fresh).astype(means.dtype)
+            terms = zip(sums, (normal.ravel(), normal.ravel() ** 2 - 1), strict=False)
+            added = tuple(_scatter(each, codes, valid, term) for each, term in terms)
+            return look_up(means, codes) + deviation * normal, added
+
+        return lax.cond(
+            (variances == variances[0]).all(),
+            lambda: add_noise(deviations[0]),
+            lambda: add_noise(look_up(deviations, codes)),
+        )
 
     return lax.cond(noisy, with_noise, lambda sums: (look_up(means, codes), sums), walk.noise)
 

@@ -82,3 +82,15 @@ def test_rounded_rows_never_reach_an_impossible_state(float32):
     model = jt.Model(np.tile(row, (2, 4, 1)), np.zeros((2, 4)))
     runs = jt.simulate(KEY, model, jt.designs.Bernoulli(), steps=10**5, replications=512)
     assert not runs.visits[..., 3].any()
+
+
+def test_a_rehashed_word_is_independent_of_its_source():
+    moves, others = map(Stream.from_key(KEY).branch, (0, 1))
+    positions = jnp.arange(2**20)
+    first = np.asarray(moves.words(positions))
+    # The second case is a move so rare that only one word gives it.
+    for source in first, np.zeros_like(first):
+        second = np.asarray(others.rehash(positions, source))
+        for shift, other_shift in (0, 0), (0, 27), (27, 0), (27, 27):
+            pairs = (first >> shift & 31) * 32 + (second >> other_shift & 31)
+            assert stats.chisquare(np.bincount(pairs, minlength=1024)).pvalue > 1e-4
