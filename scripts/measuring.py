@@ -19,7 +19,7 @@ def best_of_each(*timers):
     best = [np.inf] * len(timers)
     for _ in range(ROUNDS):
         for index, timer in enumerate(timers):
-            until = time.perf_counter() + 0.1
+            until = time.perf_counter() + 0.2
             best[index] = min(best[index], timer())
             while time.perf_counter() < until:
                 best[index] = min(best[index], timer())

@@ -125,15 +125,13 @@ def _draw_rewards(
     )
     variances, stream = setup.model.reward_variance.ravel(), walk.streams.branch(Purpose.STEP_NOISE)
 
-    def with_noise(sums: tuple[Array, ...]) -> tuple[Array, tuple[Array, ...]]:
+    def with_noise() -> tuple[Array, Array]:
         # Made outside the branches, since fusing them with the normals triples the time.
         fresh = stream.rehash(step, words)
 
-        def add_noise(deviation: Array) -> tuple[Array, tuple[Array, ...]]:
+        def add_noise(deviation: Array) -> tuple[Array, Array]:
             normal = to_normal(fresh).astype(means.dtype)
-            terms = zip(sums, (normal.ravel(), normal.ravel() ** 2 - 1), strict=False)
-            added = tuple(_scatter(each, codes, valid, term) for each, term in terms)
-            return look_up(means, codes) + deviation * normal, added
+            return look_up(means, codes) + deviation * normal, normal
 
         return lax.cond(
             (variances == variances[0]).all(),
@@ -141,7 +139,15 @@ def _draw_rewards(
             lambda: add_noise(look_up(deviations, codes)),
         )
 
-    return lax.cond(noisy, with_noise, lambda sums: (look_up(means, codes), sums), walk.noise)
+    silence = jnp.zeros(codes.shape, means.dtype)
+    reward, normal = lax.cond(noisy, with_noise, lambda: (look_up(means, codes), silence))
+
+    def add_up_noise(_: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
+        terms = zip(sums, (normal.ravel(), normal.ravel() ** 2 - 1), strict=False)
+        return tuple(_scatter(each, codes, valid, term) for each, term in terms)
+
+    # A loop of one turn or none, since a branch would copy the sums.
+    return reward, lax.fori_loop(jnp.int32(0), jnp.int32(noisy), add_up_noise, walk.noise)
 
 
 def _spell_out(
