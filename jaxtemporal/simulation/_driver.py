@@ -19,12 +19,13 @@ from ..markov._model import against_control
 from ..markov._tally import Tally
 from ..optimal._variance import normalised_policy
 from ._alias import draw
+from ._lanes import Walk, decide
 from ._noise import add_up_tally, draw_tally
 from ._random import Purpose, Stream
 from ._readers import lanes_first, start_reading
 from ._sampler import look_up
 from ._setup import Setup
-from ._walk import Walk, decide, take_steps
+from ._walk import take_steps
 
 
 class Tile(NamedTuple):

@@ -4,43 +4,19 @@ A block's random words are drawn at once, its moves are made one step at a time,
 counted in one scatter. Arrays of a block are (steps, lanes), the layout that XLA vectorises.
 """
 
-from typing import Any, NamedTuple
-
-import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Bool
 
-from .._arrays import add_up
-from ..designs._contract import DRAW, HOLD, Design, adapts, has_rule
+from ..designs._contract import DRAW, adapts
 from ..estimators._contract import Estimator
-from ..markov._block import BLOCK, Block, latest
-from ..markov._model import by_edge
-from ._random import Purpose, Stream, to_normal
+from ..markov._block import BLOCK
+from ._blocks import draw_rewards, spell_out
+from ._lanes import Walk, decide, scatter
+from ._random import Purpose
 from ._readers import read
-from ._sampler import advance, arm_thresholds, draw_arm, look_up
+from ._sampler import advance, arm_thresholds, draw_arm
 from ._setup import Setup
-
-
-class Walk(NamedTuple):
-    """Where the lanes stand between blocks. What all lanes share has a lane axis of length 1.
-
-    Attributes:
-        designs: each lane's own design, if they can differ.
-        counts: moves by their code, or only by state and arm if nothing needs a tally.
-        noise: if a tally must hold the very rewards that were read, its sums by code.
-        accumulators: one for each estimator that reads the steps.
-    """
-
-    streams: Stream
-    designs: Design | None
-    policies: Float[Array, "#lanes A S"]
-    code: UInt32[Array, " lanes"]
-    window: Int[Array, " #lanes"]
-    propensity: Float[Array, " lanes"]
-    counts: Int[Array, "lanes counters"]
-    noise: tuple[Float[Array, "lanes codes"], ...]
-    accumulators: tuple[Any, ...]
 
 
 def take_steps(
@@ -77,10 +53,10 @@ def take_steps(
         arm_words = arms.rehash(step, words) if thresholds else None
         _, codes = lax.scan(move, walk.code, (step, decisions, words, arm_words))
         counters = codes // (coding.size // walk.counts.shape[1])
-        counts = _scatter(walk.counts, counters, valid, 1)
+        counts = scatter(walk.counts, counters, valid, 1)
         if readers:
-            reward, noise = _draw_rewards(setup, noisy, walk, step, words, codes, valid)
-            block, propensity = _spell_out(setup, walk, step, codes, reward, valid)
+            reward, noise = draw_rewards(setup, noisy, walk, step, words, codes, valid)
+            block, propensity = spell_out(setup, walk, step, codes, reward, valid)
             walk = walk._replace(
                 window=block.window[last],
                 propensity=propensity,
@@ -90,106 +66,3 @@ def take_steps(
         return walk._replace(code=codes[last], counts=counts)
 
     return lax.fori_loop(jnp.int32(0), (stop - start - 1) // BLOCK + 1, run_block, walk)
-
-
-def decide(setup: Setup, designs: Design | None, step: Array, state: Array) -> Array:
-    """A rule that ignores the state gives one decision for all lanes, which saves their work."""
-    if designs is None:
-        decision = setup.design.decide(step, state)
-    else:
-        in_lanes = jax.vmap(type(designs).decide, (0, -1, -1), -1)
-        decision = in_lanes(designs, *jnp.broadcast_arrays(step, state))
-    if jnp.issubdtype(jnp.result_type(decision), jnp.floating):
-        raise TypeError("decide must give DRAW, HOLD or an arm's number. Chances go in the table.")
-    decision = jnp.asarray(decision, jnp.int32)
-    return jnp.where((step == 0) & (decision == HOLD), DRAW, decision)
-
-
-def _scatter(sums: Array, counters: UInt32[Array, "T lanes"], valid: Array, terms: Any) -> Array:
-    """Add terms to each lane's own sums. XLA vectorises the indices only if they are made flat."""
-    lanes, size = sums.shape
-    position = lax.iota(jnp.uint32, counters.size)
-    index = position % lanes * size + counters.ravel()
-    index = jnp.where(position < lanes * valid.sum(dtype=jnp.uint32), index, sums.size)
-    flat = sums.ravel().at[index].add(terms, mode="drop", wrap_negative_indices=False)
-    return flat.reshape(sums.shape)
-
-
-def _draw_rewards(
-    setup: Setup, noisy: Array, walk: Walk, step: Array, words: Array, codes: Array, valid: Array
-) -> tuple[Array, tuple[Array, ...]]:
-    """The block's rewards, and the walk's sums of noise with theirs added."""
-    means, deviations = (
-        setup.coding.by_code(by_edge(values)).ravel()
-        for values in (setup.model.rewards, jnp.sqrt(setup.model.reward_variance))
-    )
-    variances, stream = setup.model.reward_variance.ravel(), walk.streams.branch(Purpose.STEP_NOISE)
-
-    def with_noise() -> tuple[Array, Array]:
-        # Made outside the branches, since fusing them with the normals triples the time.
-        fresh = stream.rehash(step, words)
-
-        def add_noise(deviation: Array) -> tuple[Array, Array]:
-            normal = to_normal(fresh).astype(means.dtype)
-            return look_up(means, codes) + deviation * normal, normal
-
-        return lax.cond(
-            (variances == variances[0]).all(),
-            lambda: add_noise(deviations[0]),
-            lambda: add_noise(look_up(deviations, codes)),
-        )
-
-    silence = jnp.zeros(codes.shape, means.dtype)
-    reward, normal = lax.cond(noisy, with_noise, lambda: (look_up(means, codes), silence))
-
-    def add_up_noise(_: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
-        terms = zip(sums, (normal.ravel(), normal.ravel() ** 2 - 1), strict=False)
-        return tuple(_scatter(each, codes, valid, term) for each, term in terms)
-
-    # A loop of one turn or none, since a branch would copy the sums.
-    return reward, lax.fori_loop(jnp.int32(0), jnp.int32(noisy), add_up_noise, walk.noise)
-
-
-def _spell_out(
-    setup: Setup, walk: Walk, step: Array, codes: Array, reward: Array, valid: Array
-) -> tuple[Block, Array]:
-    """The block of these moves, and its last propensity. XLA drops what no estimator reads."""
-    coding = setup.coding
-    state, arm = coding.state(codes), coding.arm(codes)
-    decision = decide(setup, walk.designs, step, state)
-    window = latest(walk.window, decision != HOLD, step) if has_rule(setup.design) else step
-
-    def propensity(window: Array) -> Array:
-        opening = jnp.maximum(window - step[:1], 0)
-        code = codes if window is step else _at_steps(codes, opening)
-        chance = _chance(walk.policies, coding.arm(code), coding.state(code))
-        drawn = decide(setup, walk.designs, window, coding.state(code)) == DRAW
-        return jnp.where(window < step[:1], walk.propensity[None], jnp.where(drawn, chance, 1))
-
-    next_state = coding.next_state(codes)
-    block = Block(step, state, arm, propensity(window), reward, next_state, window, valid)
-    return block, propensity(block.last(window)[None])[0]
-
-
-def _at_steps(values: Array, rows: Int[Array, "n #lanes"]) -> Array:
-    if rows.shape[1] == 1:
-        return look_up(values, rows[:, 0])
-    return look_up(
-        values.ravel(), rows * rows.shape[1] + lax.broadcasted_iota(rows.dtype, rows.shape, 1)
-    )
-
-
-def _chance(policies: Float[Array, "#lanes A S"], arm: Array, state: Array) -> Array:
-    """Most tables ignore the state, and choosing among a few numbers is quicker than a gather."""
-    lanes, arms, states = policies.shape
-    own = jnp.arange(lanes, dtype=arm.dtype)[None] * arms
-
-    def by_state() -> Array:
-        return look_up(policies.ravel(), (own + arm) * states + state)
-
-    def by_arm_alone() -> Array:
-        return add_up(jnp.where(arm == each, policies[0, each, 0], 0) for each in range(arms))
-
-    if lanes > 1:
-        return by_state()
-    return lax.cond((policies == policies[..., :1]).all(), by_arm_alone, by_state)

@@ -1,5 +1,6 @@
 """Every design and estimator, on every model, at every horizon."""
 
+import functools
 import math
 import operator
 import os
@@ -110,9 +111,11 @@ def sweep(
             "random numbers": key,
             "models": list(models.values()),
             "designs": list(designs.values()),
+            "estimators": list(estimators.values()),
+            "steps": horizons,
+            "replications": replications,
+            "starting states": start,
         }
-        arguments |= {"estimators": list(estimators.values()), "steps": horizons}
-        arguments |= {"replications": replications, "starting states": start}
         identity = {name: digest(value) for name, value in arguments.items()}
         _hosts.check_agreement(identity | {"save settings": digest(save is None)})
     if save is not None:
@@ -134,7 +137,7 @@ def sweep(
             for number, record in _run_group(request, group, records, bar.update):
                 records[number] = record
                 if folder is not None:
-                    _hosts.on_first(lambda n=number: folder.write(n, records[n]))  # type: ignore[misc]
+                    _hosts.on_first(functools.partial(folder.write, number, record))
     return _tabulate(request, simulations, records, list(estimators))
 
 

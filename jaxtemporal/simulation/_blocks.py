@@ -1,0 +1,94 @@
+"""From the codes of a block's moves to the rewards, windows and propensities that readers see."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from .._arrays import add_up
+from ..designs._contract import DRAW, HOLD, has_rule
+from ..markov._block import Block, latest
+from ..markov._model import by_edge
+from ._lanes import Walk, decide, scatter
+from ._random import Purpose, to_normal
+from ._sampler import look_up
+from ._setup import Setup
+
+
+def draw_rewards(
+    setup: Setup, noisy: Array, walk: Walk, step: Array, words: Array, codes: Array, valid: Array
+) -> tuple[Array, tuple[Array, ...]]:
+    """The block's rewards, and the walk's sums of noise with theirs added."""
+    means, deviations = (
+        setup.coding.by_code(by_edge(values)).ravel()
+        for values in (setup.model.rewards, jnp.sqrt(setup.model.reward_variance))
+    )
+    variances, stream = setup.model.reward_variance.ravel(), walk.streams.branch(Purpose.STEP_NOISE)
+
+    def with_noise() -> tuple[Array, Array]:
+        # Made outside the branches, since fusing them with the normals triples the time.
+        fresh = stream.rehash(step, words)
+
+        def add_noise(deviation: Array) -> tuple[Array, Array]:
+            normal = to_normal(fresh).astype(means.dtype)
+            return look_up(means, codes) + deviation * normal, normal
+
+        return lax.cond(
+            (variances == variances[0]).all(),
+            lambda: add_noise(deviations[0]),
+            lambda: add_noise(look_up(deviations, codes)),
+        )
+
+    silence = jnp.zeros(codes.shape, means.dtype)
+    reward, normal = lax.cond(noisy, with_noise, lambda: (look_up(means, codes), silence))
+
+    def add_up_noise(_: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
+        terms = zip(sums, (normal.ravel(), normal.ravel() ** 2 - 1), strict=False)
+        return tuple(scatter(each, codes, valid, term) for each, term in terms)
+
+    # A loop of one turn or none, since a branch would copy the sums.
+    return reward, lax.fori_loop(jnp.int32(0), jnp.int32(noisy), add_up_noise, walk.noise)
+
+
+def spell_out(
+    setup: Setup, walk: Walk, step: Array, codes: Array, reward: Array, valid: Array
+) -> tuple[Block, Array]:
+    """The block of these moves, and its last propensity. XLA drops what no estimator reads."""
+    coding = setup.coding
+    state, arm = coding.state(codes), coding.arm(codes)
+    decision = decide(setup, walk.designs, step, state)
+    window = latest(walk.window, decision != HOLD, step) if has_rule(setup.design) else step
+
+    def propensity(window: Array) -> Array:
+        opening = jnp.maximum(window - step[:1], 0)
+        code = codes if window is step else _at_steps(codes, opening)
+        chance = _chance(walk.policies, coding.arm(code), coding.state(code))
+        drawn = decide(setup, walk.designs, window, coding.state(code)) == DRAW
+        return jnp.where(window < step[:1], walk.propensity[None], jnp.where(drawn, chance, 1))
+
+    next_state = coding.next_state(codes)
+    block = Block(step, state, arm, propensity(window), reward, next_state, window, valid)
+    return block, propensity(block.last(window)[None])[0]
+
+
+def _at_steps(values: Array, rows: Int[Array, "n #lanes"]) -> Array:
+    if rows.shape[1] == 1:
+        return look_up(values, rows[:, 0])
+    return look_up(
+        values.ravel(), rows * rows.shape[1] + lax.broadcasted_iota(rows.dtype, rows.shape, 1)
+    )
+
+
+def _chance(policies: Float[Array, "#lanes A S"], arm: Array, state: Array) -> Array:
+    """Most tables ignore the state, and choosing among a few numbers is quicker than a gather."""
+    lanes, arms, states = policies.shape
+    own = jnp.arange(lanes, dtype=arm.dtype)[None] * arms
+
+    def by_state() -> Array:
+        return look_up(policies.ravel(), (own + arm) * states + state)
+
+    def by_arm_alone() -> Array:
+        return add_up(jnp.where(arm == each, policies[0, each, 0], 0) for each in range(arms))
+
+    if lanes > 1:
+        return by_state()
+    return lax.cond((policies == policies[..., :1]).all(), by_arm_alone, by_state)

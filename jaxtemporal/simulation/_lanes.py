@@ -1,0 +1,56 @@
+"""Replications side by side in lanes: where they stand, and what each decides and counts."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int, UInt32
+
+from ..designs._contract import DRAW, HOLD, Design
+from ._random import Stream
+from ._setup import Setup
+
+
+class Walk(NamedTuple):
+    """Where the lanes stand between blocks. What all lanes share has a lane axis of length 1.
+
+    Attributes:
+        designs: each lane's own design, if they can differ.
+        counts: moves by their code, or only by state and arm if nothing needs a tally.
+        noise: if a tally must hold the very rewards that were read, its sums by code.
+        accumulators: one for each estimator that reads the steps.
+    """
+
+    streams: Stream
+    designs: Design | None
+    policies: Float[Array, "#lanes A S"]
+    code: UInt32[Array, " lanes"]
+    window: Int[Array, " #lanes"]
+    propensity: Float[Array, " lanes"]
+    counts: Int[Array, "lanes counters"]
+    noise: tuple[Float[Array, "lanes codes"], ...]
+    accumulators: tuple[Any, ...]
+
+
+def decide(setup: Setup, designs: Design | None, step: Array, state: Array) -> Array:
+    """A rule that ignores the state gives one decision for all lanes, which saves their work."""
+    if designs is None:
+        decision = setup.design.decide(step, state)
+    else:
+        in_lanes = jax.vmap(type(designs).decide, (0, -1, -1), -1)
+        decision = in_lanes(designs, *jnp.broadcast_arrays(step, state))
+    if jnp.issubdtype(jnp.result_type(decision), jnp.floating):
+        raise TypeError("decide must give DRAW, HOLD or an arm's number. Chances go in the table.")
+    decision = jnp.asarray(decision, jnp.int32)
+    return jnp.where((step == 0) & (decision == HOLD), DRAW, decision)
+
+
+def scatter(sums: Array, counters: UInt32[Array, "T lanes"], valid: Array, terms: Any) -> Array:
+    """Add terms to each lane's own sums. XLA vectorises the indices only if they are made flat."""
+    lanes, size = sums.shape
+    position = lax.iota(jnp.uint32, counters.size)
+    index = position % lanes * size + counters.ravel()
+    index = jnp.where(position < lanes * valid.sum(dtype=jnp.uint32), index, sums.size)
+    flat = sums.ravel().at[index].add(terms, mode="drop", wrap_negative_indices=False)
+    return flat.reshape(sums.shape)
