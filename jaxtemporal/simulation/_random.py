@@ -91,7 +91,8 @@ class Stream(NamedTuple):
         each other. The bijection changes with the position, which unlinks the two of a pair. The
         mixing is MurmurHash3's last step.
         """
-        words = (words ^ self.key) + (position.astype(jnp.uint32) + self.label) * _GOLDEN_RATIO
+        key, label = (jnp.broadcast_to(each, words.shape) for each in self)
+        words = (words ^ key) + (position.astype(jnp.uint32) + label) * _GOLDEN_RATIO
         for shift, multiplier in (16, 0x85EBCA6B), (13, 0xC2B2AE35):
             words = (words ^ words >> shift) * np.uint32(multiplier)
         return words ^ words >> 16
