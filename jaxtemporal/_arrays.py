@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ._status import SolveError, Status, is_eager
+from ._status import SolveError, Status, is_eager, no_derivative
 
 # A GPU would otherwise round the factors to TF32.
 matmul = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
@@ -70,7 +70,9 @@ def as_rewards(value: Any, dtype: np.dtype) -> Any:
 def as_count(value: Any, name: str, least: int = 1, most: int = 2_000_000_000) -> Any:
     """A whole number within bounds, such as 100_000 or 1e5. A traced one passes unchecked."""
     if not is_eager(value):
-        return value
+        return no_derivative(
+            value, f"{name}, a whole number,", "jaxtemporal.tune can tune windows and burn-ins."
+        )
     try:
         count = operator.index(value)
     except TypeError:

@@ -29,6 +29,8 @@ def format_table(rows: Iterable[Sequence[str]], text_columns: int = 1) -> str:
 def format_numbers(values: Any) -> str:
     """A few numbers in full, or the shape and range of many."""
     array = np.asarray(values)
+    if array.dtype == bool:
+        return "yes" if array.all() else "in part" if array.any() else "no"
     if array.ndim == 0:
         return f"{array:,}" if array.dtype.kind in "iu" else f"{array:.6g}"
     if array.size <= _LONGEST_LIST:

@@ -25,6 +25,7 @@ class Status(enum.IntEnum):
     IMPRECISE = 3
     NOT_CONVERGED = 4
     NOT_IDENTIFIED = 5
+    INFEASIBLE = 6
 
     @property
     def label(self) -> str:
@@ -50,6 +51,8 @@ _ADVICE = {
     f"{_USE_FLOAT64}. In float64, pass a larger tolerance.",
     Status.NOT_IDENTIFIED: "An arm was hardly run in the states where it would spend its time. "
     "Run for longer, explore more, or hold each arm for longer windows.",
+    Status.INFEASIBLE: "No design meets all the constraints. Make the same call outside jit, vmap "
+    "and grad to learn which to loosen.",
 }
 
 
@@ -97,3 +100,19 @@ def nan_on_failure(status: Array, values: Tree) -> Tree:
     """The values, or NaN in their place. A product, so that derivatives turn NaN as well."""
     factor = jnp.where(status == 0, 1.0, jnp.nan)
     return jax.tree.map(lambda leaf: leaf * jnp.broadcast_to(factor, leaf.shape), values)
+
+
+def no_derivative(values: Tree, subject: str, remedy: str) -> Tree:
+    """The values. To differentiate through them raises, where JAX would give zero or a riddle."""
+    guard = jax.custom_jvp(lambda leaf: leaf)
+
+    @guard.defjvp
+    def refuse(primals: tuple, tangents: tuple) -> tuple:
+        raise TypeError(f"{subject} is not differentiable. {remedy}")
+
+    def guarded(leaf: Any) -> Any:
+        return (
+            leaf if is_eager(leaf) or not jnp.issubdtype(leaf.dtype, jnp.floating) else guard(leaf)
+        )
+
+    return jax.tree.map(guarded, values)

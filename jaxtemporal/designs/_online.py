@@ -5,6 +5,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from .._arrays import as_nonnegative, as_scalar
@@ -12,19 +13,37 @@ from .._status import is_eager
 from ..markov._fit import fit
 from ..markov._model import Model, arm_transitions, solve_arms
 from ..markov._tally import Tally
-from ..optimal._solver import Problem, minimise
+from ..optimal._constraints import (
+    BUDGET,
+    CAP,
+    Constraints,
+    as_limits,
+    check_constraints,
+    constraint_status,
+    lost_rewards,
+    with_floor,
+)
+from ..optimal._pricing import overruns
+from ..optimal._problem import Problem
+from ..optimal._solver import minimise
 from ..optimal._variance import root_weights
 from ._bernoulli import Bernoulli
 from ._contract import Design
-from ._planning import explore, next_refit
+from ._planning import exploring, next_refit
 
 # A fit is rough, and each solve starts from the last, so a few steps are enough.
 _MOST_STEPS = 4
+# The prices of constraints start afresh, and take longer.
+_MOST_CONSTRAINED_STEPS = 24
+_CONSTRAINED_GAP = 2e-3
+# An overrun is to be made up in this fraction of the run so far.
+_CATCH_UP = 1 / 4
 # The duality gap asked for is this many over the steps so far, so that κ converges as the fit does.
 _GAP_STEPS = 100
 # A plan must be reachable from where the run stands, this many times over.
 _RESTARTS = 16
 _EVEN_EXPLORATION = 0.1
+_LEAST_EXPLORATION = 0.02
 
 
 class Online(Design):
@@ -35,7 +54,10 @@ class Online(Design):
     up. In a state visited m times, a share `exploration` / √m of the draws explores.
 
     Args:
-        growth: refit whenever the run has grown by this factor. 1 refits before every step.
+        constraints: as in `optimal_design`. Each plan keeps them on the fit, exploration included,
+            and makes up for earlier overruns. A budget that the fit cannot keep yields to the rest.
+        growth: refit whenever the run has grown by this factor. 1 refits before every step. The
+            default is 2, or 1.25 with constraints, whose overruns must be caught early.
         exploration: the strength of exploration.
         literal: play (1 − ε) p + ε/A, where p is the fit's long-run optimal policy, and
             ε = `exploration` / √n after n steps. The rule as first published is
@@ -45,19 +67,35 @@ class Online(Design):
     growth: Any
     exploration: Any
     literal: bool = eqx.field(static=True)
+    constraints: Constraints | None = None
 
     def __init__(
-        self, *, growth: ArrayLike = 2.0, exploration: ArrayLike = 1.5, literal: bool = False
+        self,
+        *,
+        constraints: Constraints | None = None,
+        growth: ArrayLike | None = None,
+        exploration: ArrayLike = 1.5,
+        literal: bool = False,
     ) -> None:
+        if growth is None:
+            growth = 2.0 if constraints is None else 1.25
         if is_eager(growth) and not as_scalar(growth, "growth") >= 1:
             raise ValueError(f"growth must be at least 1, not {growth}.")
         self.growth = as_nonnegative(growth, "growth")
         self.exploration = as_nonnegative(exploration, "exploration")
         self.literal = bool(literal)
+        check_constraints(constraints)
+        self.constraints = constraints
 
     def init(self, model: Model, steps: ArrayLike) -> Float[Array, "A S"]:
         valid = (self.growth >= 1) & (self.exploration >= 0)
-        return jnp.where(valid, Bernoulli().init(model, steps), jnp.nan)
+        coin = Bernoulli().init(model, steps)
+        if self.constraints is not None:
+            check_constraints(self.constraints, model.num_arms)
+            valid &= constraint_status(self.constraints, coin) == 0
+            treated = jnp.minimum(1 - coin[0, 0], self.constraints.max_treated)
+            coin = Bernoulli(treated).init(model, steps)
+        return jnp.where(valid, coin, jnp.nan)
 
     def next_update(self, step: Array) -> Array:
         return jnp.where(self.growth == 1, step + 1, next_refit(step, self.growth))
@@ -67,19 +105,55 @@ class Online(Design):
         visits = tally.visits.astype(probabilities.dtype)
         steps, strength = visits.sum(), jnp.asarray(self.exploration, visits.dtype)
         model = fit(tally)
-        arms, _ = solve_arms(model, guesses=visits.argmax(axis=1))
+        arms, effect = solve_arms(model, guesses=visits.argmax(axis=1))
         problem = Problem(arm_transitions(model), arms.stationary, root_weights(arms)[0])
         if not self.literal:
             transitions = _restarting(problem.transitions, tally, steps)
             problem = problem._replace(transitions=transitions, past=visits / steps)
         tolerance = jnp.clip(_GAP_STEPS / steps, 2e-5, 0.01)
-        best = minimise(problem, tolerance, probabilities, _MOST_STEPS).point.policy
         if self.literal:
-            policy = explore(best, steps[None], strength)
+            even = jnp.full(len(visits), 1 / len(visits), visits.dtype)
+            floor = exploring(jnp.full_like(visits[0], steps), strength, even)
         else:
-            policy = explore(best, visits.sum(axis=0), strength, _scouts(arms.stationary, visits))
+            floor = exploring(visits.sum(axis=0), strength, _scouts(arms.stationary, visits))
+        if self.constraints is None:
+            best = minimise(problem, tolerance, probabilities, _MOST_STEPS)
+            policy = with_floor(floor, best.point.policy)
+        else:
+            losses, shares = lost_rewards(model, arms, effect), visits / steps
+            floor *= _affordable(self.constraints, floor * shares.sum(axis=0)[None], losses)
+            problem = problem._replace(limits=as_limits(self.constraints, losses, floor))
+            policy = _plan_within(problem, probabilities, shares)
         # A fit with nothing to go on leaves the table as it was.
         return jnp.where(jnp.isfinite(policy).all(), policy, probabilities)
+
+
+def _affordable(constraints: Constraints, explored: Array, losses: Array) -> Float[Array, ""]:
+    """The share of its exploration that a run can have for a quarter of the budget."""
+    cost = (explored * jnp.maximum(losses, 0)).sum()
+    return jnp.clip(jnp.fmin(constraints.max_lost_reward / 4 / cost, 1), _LEAST_EXPLORATION)
+
+
+def _plan_within(problem: Problem, policy: Array, shares: Array) -> Float[Array, "A S"]:
+    """The best policy within the limits, each tightened if the run has overrun it."""
+    assert problem.limits is not None
+    floor, costs, bounds = limits = problem.limits
+    spent = (shares[..., None] * costs).sum(axis=(0, 1))
+    least = jnp.stack([(floor * costs[..., CAP]).sum(axis=0).max(), -jnp.inf])
+    cut = jnp.minimum((spent - bounds) / _CATCH_UP, 0.75 * jnp.minimum(abs(bounds), bounds - least))
+    bounds -= jnp.where(spent > bounds, cut, 0)
+
+    def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        bounds = carry[0]
+        stretch = problem._replace(limits=limits._replace(bounds=bounds))
+        end = minimise(
+            stretch, jnp.asarray(_CONSTRAINED_GAP, bounds.dtype), policy, _MOST_CONSTRAINED_STEPS
+        )
+        overrun, size = overruns(stretch, end.point.kappa)
+        again = (overrun[CAP] > _CONSTRAINED_GAP * size[CAP]) & (bounds[BUDGET] < jnp.inf)
+        return bounds.at[BUDGET].set(jnp.inf), with_floor(floor, end.point.policy), again
+
+    return lax.while_loop(lambda carry: carry[2], attempt, (bounds, policy, jnp.bool_(True)))[1]
 
 
 def _restarting(transitions: Array, tally: Tally, steps: Array) -> Float[Array, "A S S"]:
@@ -98,7 +172,7 @@ def _restarting(transitions: Array, tally: Tally, steps: Array) -> Float[Array, 
     return (1 - chance) * transitions + (chance * here / here.sum())[None, None]
 
 
-def _scouts(stationary: Float[Array, "A S"], visits: Array) -> Float[Array, "A 1"]:
+def _scouts(stationary: Float[Array, "A S"], visits: Array) -> Float[Array, " A"]:
     """Explore mostly with the arms that would, left alone, be in cells that are hardly known."""
-    novelty = (stationary / (1 + visits)).sum(axis=1, keepdims=True)
+    novelty = (stationary / (1 + visits)).sum(axis=1)
     return _EVEN_EXPLORATION / len(visits) + (1 - _EVEN_EXPLORATION) * novelty / novelty.sum()

@@ -34,10 +34,10 @@ class OptimalSwitchback(Planner):
                 f"A carryover of {self.carryover:,} needs at least {4 * self.carryover:,} steps, "
                 f"not {steps:,}."
             )
-        return _Scheduled(self.carryover, steps)
+        return Scheduled(self.carryover, steps)
 
 
-class _Scheduled(Design):
+class Scheduled(Design):
     carryover: Any
     steps: Any
 

@@ -4,18 +4,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from .._arrays import as_nonnegative, matmul
-from .._status import is_eager
+from .._status import is_eager, no_derivative
 from ..markov._excursions import excursions
-from ..markov._lanes import row_sums
+from ..markov._lanes import cell_sums
 from ..markov._model import Model, arm_transitions, check_model
-from ..optimal._design import OptimalDesign, optimal_design
+from ..optimal._constraints import Constraints, check_constraints, with_floor
+from ..optimal._design import OptimalDesign, optimal_design, solve_design
 from ..optimal._variance import mixed_chain
 from ._contract import DRAW, Design
 from ._markov import Markov
-from ._planning import Planner, explore, known_model
+from ._planning import Planner, exploring, known_model
 
 # A policy that crosses its own occupancy this many times in a run needs no steering.
 _ENOUGH_CROSSINGS = 50
@@ -25,6 +27,9 @@ _STEERING_SHARE = 0.05
 _MOST_ROUNDS = 16
 # An arm is astray in a state that it would visit less often than this in a run of its own.
 _VISITS_AT_HOME = 10
+# Under constraints, exploration is halved until it adds at most this factor to the variance.
+_DEAREST_EXPLORATION = 1.25
+_MOST_HALVINGS = 10
 
 
 class Oracle(Planner):
@@ -39,27 +44,38 @@ class Oracle(Planner):
 
     Args:
         model: the model to plan on, such as a pilot's fit. By default, the one simulated.
+        constraints: as in `optimal_design`. Exploration keeps within them. Steering keeps the cap
+            and the budget only roughly, and a floor rules it out.
         exploration: zero gives the literal policy, with no steering either.
     """
 
     model: Model | None
     exploration: Any
+    constraints: Constraints | None = None
 
-    def __init__(self, model: Model | None = None, *, exploration: ArrayLike = 2.0) -> None:
+    def __init__(
+        self,
+        model: Model | None = None,
+        *,
+        constraints: Constraints | None = None,
+        exploration: ArrayLike = 2.0,
+    ) -> None:
         if model is not None:
             check_model(model)
-        self.model = model
+        check_constraints(constraints)
+        self.model, self.constraints = model, constraints
         self.exploration = as_nonnegative(exploration, "exploration")
 
     def plan(self, model: Model, steps: ArrayLike) -> Design:
         known = known_model(self.model, model)
-        steered = _make_safe(known, optimal_design(known), self.exploration, steps)
+        best = optimal_design(known, self.constraints)
+        steered = _make_safe(known, best, self.constraints, self.exploration, steps)
         if is_eager(steered) and not any(steered.holds.tolist()):
             return Markov(steered.probabilities)
         return steered
 
 
-class _Steered(Design):
+class Steered(Design):
     """A Markov design in rounds, in each of which arm a's turn starts at `turns[a]`.
 
     The arm is held for the first `holds[a]` steps of its turn, and wherever it is `astray`.
@@ -82,19 +98,32 @@ class _Steered(Design):
 
 
 @jax.jit
-def _make_safe(model: Model, best: OptimalDesign, exploration: Array, steps: Array) -> _Steered:
+def _make_safe(
+    model: Model,
+    best: OptimalDesign,
+    constraints: Constraints | None,
+    exploration: Array,
+    steps: Array,
+) -> Steered:
     horizon, strength = (jnp.asarray(value, best.kappa.dtype) for value in (steps, exploration))
     strength = jnp.where(strength >= 0, strength, jnp.nan)
     shares = best.kappa.sum(axis=0)
-    policy = explore(best.probabilities, horizon * shares, strength)
+    even = jnp.full(model.num_arms, 1 / model.num_arms, shares.dtype)
+    floor = exploring(horizon * shares, strength, even)
+    may_steer = strength > 0
+    if constraints is None:
+        policy = with_floor(floor, best.probabilities)
+    else:
+        policy = _explore_within(model, best, constraints, floor)
+        may_steer &= constraints.min_probability == 0
 
     # The mean time to reach each arm's busiest state, and the policy's, from where the run is.
     transitions = arm_transitions(model)
     chains = jnp.concatenate([transitions, mixed_chain(transitions, policy)[None]])
     guesses = jnp.concatenate([best.kappa, shares[None]]).argmax(axis=1)
     _, visits, stationary, _ = jax.vmap(excursions)(chains, guesses)
-    times = jax.vmap(row_sums)(visits)
-    is_slow = (strength > 0) & (matmul(times[-1], shares) * _ENOUGH_CROSSINGS > horizon)
+    times = cell_sums(visits)
+    is_slow = may_steer & (matmul(times[-1], shares) * _ENOUGH_CROSSINGS > horizon)
     arrivals = jnp.where(shares[None] * horizon >= 1, times[:-1], 0).max(axis=1)
 
     holds = jnp.where(is_slow, jnp.minimum(_STEERING_MARGIN * arrivals, horizon), 0)
@@ -103,4 +132,23 @@ def _make_safe(model: Model, best: OptimalDesign, exploration: Array, steps: Arr
     by_arm = best.kappa.sum(axis=1)
     turns = round_length * (jnp.cumsum(by_arm) - by_arm)
     astray = is_slow & (stationary[:-1] * horizon < _VISITS_AT_HOME)
-    return _Steered(policy, jnp.int32(round_length), jnp.int32(turns), jnp.int32(holds), astray)
+    return Steered(policy, jnp.int32(round_length), jnp.int32(turns), jnp.int32(holds), astray)
+
+
+def _explore_within(
+    model: Model, best: OptimalDesign, constraints: Constraints, floor: Array
+) -> Float[Array, "A S"]:
+    """Solve again with the exploration as a floor, so that the constraints pay for it."""
+    model, best, constraints, floor = no_derivative(
+        (model, best, constraints, floor), "An Oracle with constraints", "Use optimal_design."
+    )
+
+    def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        halvings = carry[0]
+        found = solve_design(model, constraints, 1e-3, floor / 2**halvings)
+        affordable = found.variance <= _DEAREST_EXPLORATION * best.variance
+        policy = jnp.where(affordable, found.probabilities, best.probabilities)
+        return halvings + 1, policy, ~affordable & (halvings < _MOST_HALVINGS)
+
+    start = jnp.zeros_like(best.variance), best.probabilities, best.status == 0
+    return lax.while_loop(lambda carry: carry[2], attempt, start)[1]

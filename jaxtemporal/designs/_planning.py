@@ -28,15 +28,10 @@ def known_model(given: Model | None, simulated: Model) -> Model:
     return known
 
 
-def explore(
-    policy: Float[Array, "A S"], visits: Array, strength: ArrayLike, chances: Array | None = None
-) -> Float[Array, "A S"]:
-    """In a state with so many visits, give a share strength / √visits of the draws to `chances`.
-
-    By default they are even.
-    """
-    share = jnp.where(strength == 0, 0, jnp.minimum(strength / jnp.sqrt(visits), 1))[None]
-    return (1 - share) * policy + share * (1 / len(policy) if chances is None else chances)
+def exploring(visits: Array, strength: ArrayLike, chances: Float[Array, " A"]) -> Array:
+    """In a state with so many visits, give a share strength / √visits of the draws to `chances`."""
+    share = jnp.where(strength == 0, 0, jnp.minimum(strength / jnp.sqrt(visits), 1))
+    return chances[:, None] * share[None]
 
 
 def next_refit(step: Array, growth: ArrayLike) -> Array:

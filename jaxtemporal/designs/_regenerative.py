@@ -78,7 +78,7 @@ class OnlineRegenerative(Planner):
         return _Learning(jnp.int32(first), chances, self.state)
 
 
-class _Cycling(Design):
+class Cycling(Design):
     state: Int[Array, ""]
     chances: Float[Array, " A"]
 
@@ -89,7 +89,7 @@ class _Cycling(Design):
         return jnp.where(state == self.state, DRAW, HOLD)
 
 
-class _Learning(_Cycling, StatefulDesign):
+class _Learning(Cycling, StatefulDesign):
     given_state: Any
 
     @property
@@ -132,7 +132,7 @@ def _check_state(state: Any, model: Model) -> None:
 
 
 @jax.jit
-def _plan(model: Model, state: Array | None, steps: Array) -> tuple[_Cycling, Array, Array]:
+def _plan(model: Model, state: Array | None, steps: Array) -> tuple[Cycling, Array, Array]:
     """The design, each arm's share of time in its state, and a status."""
     arms, _ = solve_arms(model)
     # No cycle outlasts the run, and even an arm with no noise needs some.
@@ -141,7 +141,7 @@ def _plan(model: Model, state: Array | None, steps: Array) -> tuple[_Cycling, Ar
     state = jnp.int32(_cycle_lengths(returns).argmin() if state is None else state)
     chances = shares * returns.at[:, state].get(mode="fill", wrap_negative_indices=False)
     status = first_failure(*arms.status)
-    planned = _Cycling(state, nan_on_failure(status, chances / chances.sum()))
+    planned = Cycling(state, nan_on_failure(status, chances / chances.sum()))
     return planned, arms.stationary[:, state], status
 
 

@@ -8,12 +8,10 @@ from .._arrays import add_up, matmul
 from .._status import Status, first_failure, raise_on_failure, require
 from ..markov._excursions import excursions
 from ..markov._fit import DEFAULT_PRIOR, check_every_arm_ran, fit, well_supported
-from ..markov._lanes import row_sums
+from ..markov._lanes import cell_sums, row_sums
 from ..markov._model import Model, check_model
 from ..markov._tally import Tally
 from ._contract import Estimate, TallyEstimator
-
-_by_cell = jax.vmap(row_sums)
 
 
 class DifferencesInQ(TallyEstimator):
@@ -35,17 +33,21 @@ class DifferencesInQ(TallyEstimator):
 
 @jax.jit
 def _estimate(tally: Tally) -> Estimate:
-    model = fit(tally)
+    return slopes(fit(tally), tally.visits)
+
+
+def slopes(model: Model, visits: Array) -> Estimate:
+    """The estimate, were this model the fit to so many visits."""
     check_model(model)
 
     def against_control(arm: Array) -> tuple[Array, Array, Array]:
-        pair = jax.tree.map(lambda leaf: jnp.stack([leaf[0], leaf[arm]]), (model, tally.visits))
+        pair = jax.tree.map(lambda leaf: jnp.stack([leaf[0], leaf[arm]]), (model, visits))
         return _slope(*pair)
 
     if model.num_arms == 2:
-        return Estimate.with_interval(*_slope(model, tally.visits))
-    slopes, errors, statuses = jax.vmap(against_control)(jnp.arange(1, model.num_arms))
-    return Estimate.with_interval(slopes, errors, first_failure(*statuses))
+        return Estimate.with_interval(*_slope(model, visits))
+    values, errors, statuses = jax.vmap(against_control)(jnp.arange(1, model.num_arms))
+    return Estimate.with_interval(values, errors, first_failure(*statuses))
 
 
 def _slope(pair: Model, counts: Array) -> tuple[Array, Array, Array]:
@@ -59,8 +61,8 @@ def _slope(pair: Model, counts: Array) -> tuple[Array, Array, Array]:
 
     # Rewards are measured from one that is often paid, so that an offset costs no digits.
     rewards = pair.rewards - matmul(law, row_sums(moves[0] * pair.rewards[0]))
-    outcomes = rewards + potential(add_up(_by_cell(moves * rewards)) / 2)[None, None]
-    control, treated = _by_cell(moves * outcomes)
+    outcomes = rewards + potential(add_up(cell_sums(moves * rewards)) / 2)[None, None]
+    control, treated = cell_sums(moves * outcomes)
     advantage = treated - control
 
     # A move also shifts the estimate through g, by way of ρ's slope, and through ρ itself.
@@ -68,7 +70,7 @@ def _slope(pair: Model, counts: Array) -> tuple[Array, Array, Array]:
     law_slope = drift - drift.sum() * law
     pull = jnp.stack([law_slope / 2 - law, law_slope / 2 + law])[..., None]
     influence = pull * outcomes + (law[:, None] * potential(advantage)[None] / 2)[None]
-    spread = _variances(moves, influence) + _by_cell(moves * pull**2 * pair.reward_variance)
+    spread = _variances(moves, influence) + cell_sums(moves * pull**2 * pair.reward_variance)
     error = jnp.sqrt((spread / jnp.maximum(visits, 1)).sum())
 
     supported = well_supported(jnp.stack([law, law]), visits, DEFAULT_PRIOR).all()
@@ -80,4 +82,4 @@ def _slope(pair: Model, counts: Array) -> tuple[Array, Array, Array]:
 
 
 def _variances(moves: Array, values: Float[Array, "2 S S"]) -> Float[Array, "2 S"]:
-    return _by_cell(moves * (values - _by_cell(moves * values)[..., None]) ** 2)
+    return cell_sums(moves * (values - cell_sums(moves * values)[..., None]) ** 2)

@@ -9,8 +9,9 @@ from jaxtyping import Array, ArrayLike
 from .._arrays import as_nonnegative
 from .._status import Status, first_failure, raise_on_failure, require
 from ..markov._fit import DEFAULT_PRIOR, check_every_arm_ran, fit, well_supported
-from ..markov._model import against_control, check_model, solve_arms
+from ..markov._model import check_model, solve_arms
 from ..markov._tally import Tally
+from ..optimal._variance import effect_variances
 from ._contract import Estimate, TallyEstimator
 
 
@@ -50,9 +51,7 @@ def _estimate(tally: Tally, prior: Array) -> Estimate:
     model = fit(tally, prior=prior)
     check_model(model)
     arms, effect = solve_arms(model, guesses=visits.argmax(axis=1))
-    evidence = jnp.maximum(visits, 1)
-    variances = (arms.stationary**2 * arms.step_variance / evidence).sum(axis=1)
-    error = jnp.sqrt(against_control(variances) + variances[0])
+    error = jnp.sqrt(effect_variances(arms, jnp.maximum(visits, 1)))
     solved = (arms.status != Status.SEVERAL_CLASSES).all() & jnp.isfinite(error).all()
     status = first_failure(
         require((arms.status != Status.INVALID_INPUT).all(), Status.INVALID_INPUT),

@@ -71,10 +71,11 @@ def in_small_batches(solve: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     @flat_vmap
-    def batched(matrices: Array, targets: Array) -> Any:
+    def batched(matrices: Array, *targets: Array) -> Any:
         count, rows, columns = matrices.shape
-        size = max(_UNSHARED_FLOPS // (2 * rows * (columns + 1) ** 2), 1) if on_cpu() else count
-        return _map_in_parts(jax.vmap(solve), size, matrices, targets)
+        flops = 2 * rows * (columns + targets[0].shape[-1]) ** 2
+        size = max(_UNSHARED_FLOPS // flops, 1) if on_cpu() else count
+        return _map_in_parts(jax.vmap(solve), size, matrices, *targets)
 
     return lambda *arrays: jax.tree.map(lambda x: x[0], batched(*(x[None] for x in arrays)))
 

@@ -7,7 +7,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from .._arrays import add_up, as_nonnegative, ratio
 from .._status import is_eager
-from ._lanes import row_sums
+from ._lanes import cell_sums, row_sums
 from ._model import Model
 from ._tally import Tally
 
@@ -16,8 +16,6 @@ DEFAULT_PRIOR = 0.5
 _PRIOR_FADE = 4
 # The same for the imaginary move to the busiest state, in visits to the state that it leaves.
 _LIFELINE_FADE = 30
-
-_totals = jax.vmap(row_sums)
 
 
 def fit(tally: Tally, *, prior: ArrayLike = DEFAULT_PRIOR) -> Model:
@@ -62,7 +60,7 @@ def _fit(tally: Tally, prior: Array) -> tuple[Array, Array, Array]:
 
 
 def _transitions(counts: Float[Array, "A S S"], prior: Array) -> Float[Array, "A S S"]:
-    visits = _totals(counts)[..., None]
+    visits = cell_sums(counts)[..., None]
     by_state = visits.sum(axis=0)
     busiest = jax.nn.one_hot(by_state.argmax(), len(by_state), dtype=counts.dtype)
     # Without the lifeline, a path's last excursion into new states would be a closed class.
@@ -73,12 +71,12 @@ def _transitions(counts: Float[Array, "A S S"], prior: Array) -> Float[Array, "A
     fading = jnp.exp(-visits / _PRIOR_FADE * pooled[None])
     unvisited = (visits == 0).astype(counts.dtype)
     moves = counts + (1 - unvisited) * imaginary[None] * fading + unvisited * pooled[None]
-    return moves / _totals(moves)[..., None]
+    return moves / cell_sums(moves)[..., None]
 
 
 def _rewards(counts: Float[Array, "A S S"], mean: Array) -> Float[Array, "A S S"]:
     """A move that was not seen pays the mean of its cell, or else its state, or else all steps."""
-    visits, earned = _totals(counts), _totals(counts * mean)
+    visits, earned = cell_sums(counts), cell_sums(counts * mean)
     by_state = visits.sum(axis=0)
     overall = ratio(earned.sum(), by_state.sum())
     state_mean = jnp.where(by_state > 0, ratio(earned.sum(axis=0), by_state), overall)

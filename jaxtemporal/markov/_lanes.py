@@ -4,6 +4,7 @@ A row of 4 or 8 numbers is too short for a CPU's vector unit, and `vmap` puts it
 XLA cannot vectorise over it. Code written with these helpers runs in either layout.
 """
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
@@ -24,6 +25,10 @@ def row_sums(matrix: Float[Array, "S S *lanes"]) -> Float[Array, "S *lanes"]:
     if matrix.ndim == 2:
         return matmul(matrix, jnp.ones(matrix.shape[1], matrix.dtype))
     return fused_sum(matrix, 1)
+
+
+def cell_sums(by_edge: Float[Array, "A S S"]) -> Float[Array, "A S"]:
+    return jax.vmap(row_sums)(by_edge)
 
 
 def matvec(matrix: Float[Array, "S S *lanes"], vector: Array) -> Float[Array, "S *lanes"]:

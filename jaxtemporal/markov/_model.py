@@ -9,6 +9,7 @@ from jaxtyping import Array, ArrayLike, Float
 from .._arrays import as_numbers, as_rewards, float_dtype
 from .._display import Printable
 from .._status import Status, first_failure, is_eager, nan_on_failure, raise_on_failure
+from ._lanes import cell_sums
 from ._poisson import PoissonSolution, solve_chain
 from ._validation import check_chains, check_dense_size, normalised
 
@@ -79,14 +80,26 @@ def check_model(model: Any) -> None:
 
 
 def arm_transitions(model: Model) -> Float[Array, "A S S"]:
-    """The transitions with their rounding removed, as every solver and the sampler use them."""
-    return jax.vmap(normalised)(model.transitions)
+    """The transitions with their rounding removed, as every solver and the sampler use them.
+
+    An impossible move has no derivative, since opening it by ε can move a variance by √ε.
+    """
+
+    def hold_zeros(transitions: Array) -> Array:
+        return jnp.where(transitions == 0, 0, transitions)
+
+    return hold_zeros(jax.vmap(normalised)(hold_zeros(model.transitions)))
 
 
 def by_edge(values: Array) -> Float[Array, "A S S"]:
     """Rewards or their variances, with one entry for each (arm, state, next state)."""
     arms, states = values.shape[:2]
     return jnp.broadcast_to(values.reshape(arms, states, -1), (arms, states, states))
+
+
+def by_state(transitions: Array, values: Array) -> Float[Array, "A S"]:
+    """The mean of rewards, or of their variances, over the next state."""
+    return cell_sums(transitions * values) if values.ndim == 3 else values
 
 
 def against_control(values: Float[Array, " A"]) -> Array:

@@ -19,7 +19,7 @@ from .._arrays import matmul
 from .._display import Printable
 from .._status import Status, first_failure, nan_on_failure, raise_on_failure, require
 from ..markov._excursions import excursions
-from ..markov._lanes import row_sums
+from ..markov._lanes import cell_sums
 from ..markov._model import Model, arm_transitions, by_edge, check_model
 from ._variance import mixed_chain
 
@@ -78,7 +78,7 @@ def _optimal_control(model: Model) -> OptimalControl:
     # Rewards run from 0 to 1, so that neither an offset nor a unit costs digits.
     paid = by_edge(model.rewards)
     lowest = lax.stop_gradient(jnp.where(transitions > 0, paid, jnp.inf).min())
-    rewards = jax.vmap(row_sums)(transitions * (paid - lowest))
+    rewards = cell_sums(transitions * (paid - lowest))
     unit = lax.stop_gradient(jnp.where(rewards.any(), rewards.max(), 1))
     rewards /= unit
     best = _search(*lax.stop_gradient((transitions, rewards)))
@@ -122,11 +122,11 @@ def _improve(transitions: Array, rewards: Array, now: _Iterate) -> _Iterate:
     policy = jax.nn.one_hot(now.arms, len(rewards), dtype=rewards.dtype, axis=0)
     stationary, _, potential = _evaluate(transitions, rewards, policy, now.stationary.argmax())
     rises = transitions * (potential[None] - potential[:, None])[None]
-    values = rewards + jax.vmap(row_sums)(rises)
+    values = rewards + cell_sums(rises)
     advantage = values - (policy * values).sum(axis=0, keepdims=True)
 
     differs = abs(transitions - mixed_chain(transitions, policy)[None])
-    size = 1 + jax.vmap(row_sums)(differs * (abs(potential)[None] + abs(potential)[:, None])[None])
+    size = 1 + cell_sums(differs * (abs(potential)[None] + abs(potential)[:, None])[None])
     rounding = _ROUNDINGS * jnp.finfo(size.dtype).eps * size
     certain = jnp.where(advantage > rounding, advantage, 0)
     switch = certain.max(axis=0) > 0

@@ -7,11 +7,29 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from .._arrays import as_scalar
 from .._display import Printable
-from .._status import Status, first_failure, is_eager, nan_on_failure, raise_on_failure, require
+from .._status import (
+    Status,
+    first_failure,
+    has_failed,
+    is_eager,
+    nan_on_failure,
+    raise_on_failure,
+    require,
+)
 from ..markov._model import Model, arm_transitions, check_model, solve_arms
-from ._projection import Multipliers, prices
-from ._solver import Problem, minimise
-from ._variance import root_weights, variance_at
+from ._constraints import (
+    Constraints,
+    as_limits,
+    check_constraints,
+    constraint_status,
+    lost_rewards,
+    with_floor,
+)
+from ._least_loss import check_budget
+from ._problem import Problem
+from ._sensitivity import follow_optimum
+from ._solver import minimise
+from ._variance import root_weights
 
 
 class OptimalDesign(Printable):
@@ -20,7 +38,8 @@ class OptimalDesign(Printable):
     Attributes:
         kappa: the long-run share of steps that run each arm in each state.
         probabilities: the chance of each arm in each state that gives those shares.
-        variance: V*, the least n · Var(MLE) of any design.
+        variance: V*, the least n · Var(MLE) of any design within the constraints.
+        lost_reward: how much less it earns a step than the best arm would alone.
         gap: the relative duality gap. The true minimum is at least variance · (1 − gap).
         steps: the number of projected-gradient steps taken.
         status: see `Status`.
@@ -29,18 +48,22 @@ class OptimalDesign(Printable):
     kappa: Float[Array, "A S"]
     probabilities: Float[Array, "A S"]
     variance: Float[Array, ""]
+    lost_reward: Float[Array, ""]
     gap: Float[Array, ""]
     steps: Int[Array, ""]
     status: Int[Array, ""]
 
 
-def optimal_design(model: Model, *, tolerance: ArrayLike | None = None) -> OptimalDesign:
+def optimal_design(
+    model: Model, constraints: Constraints | None = None, *, tolerance: ArrayLike | None = None
+) -> OptimalDesign:
     """Minimise Σ π(a,x)² σ²(a,x) / κ(a,x) over the occupancies κ that a design can reach.
 
-    The variance has first derivatives in the model. Those of kappa and probabilities are NaN.
+    The result is differentiable in the model and the constraints.
 
     Args:
         model: the system.
+        constraints: what the design may not do.
         tolerance: the gap to certify. The default is 1e-8 in float64 and 5e-5 in float32.
 
     >>> from jaxtemporal import models
@@ -48,51 +71,54 @@ def optimal_design(model: Model, *, tolerance: ArrayLike | None = None) -> Optim
     914
     """
     check_model(model)
+    check_constraints(constraints, model.num_arms)
     known = tolerance is not None and is_eager(tolerance)
     if known and not 0 < as_scalar(tolerance, "tolerance") < 1:
         raise ValueError(f"tolerance must be between 0 and 1, not {tolerance}.")
-    design = _optimal_design(model, tolerance)
-    raise_on_failure(design.status, "The optimal design")
+    design = solve_design(model, constraints, tolerance)
+    explain_failure(design.status, model, constraints)
     return design
 
 
+def explain_failure(status: Array, model: Model, constraints: Constraints | None) -> None:
+    if has_failed(status):
+        if constraints is not None:
+            check_budget(model, constraints)
+        raise_on_failure(status, "The optimal design")
+
+
 @jax.jit
-def _optimal_design(model: Model, tolerance: ArrayLike | None) -> OptimalDesign:
+def solve_design(
+    model: Model,
+    constraints: Constraints | None,
+    tolerance: ArrayLike | None = None,
+    exploring: Float[Array, "A S"] | None = None,
+) -> OptimalDesign:
+    """A failure only sets the status. `exploring` is as `as_limits` takes it."""
     dtype = model.transitions.dtype
     if tolerance is None:
         tolerance = 1e-8 if dtype == jnp.float64 else 5e-5
-    fixed = lax.stop_gradient(model)
-    arms, _ = solve_arms(fixed)
+    tolerance = lax.stop_gradient(jnp.asarray(tolerance, dtype))
+    arms, effect = solve_arms(model)
     relative, unit = root_weights(arms)
-    problem = Problem(arm_transitions(fixed), arms.stationary, relative)
-    end = minimise(problem, jnp.asarray(tolerance, dtype))
-    variance = end.point.variance * unit * unit
+    losses = lost_rewards(model, arms, effect)
+    problem = Problem(arm_transitions(model), arms.stationary, relative)
+    status = first_failure(*arms.status)
+    if constraints is not None:
+        problem = problem._replace(limits=as_limits(constraints, losses, exploring))
+        status = first_failure(status, constraint_status(constraints, losses))
+
+    end = minimise(lax.stop_gradient(problem), tolerance)
+    factor, variance = follow_optimum(problem, end)
+    best = end.point.scaled(jnp.where(end.point.visited, factor, 1))
+    kappa, policy = (with_floor(problem.floor, free) for free in (best.kappa, best.policy))
+    variance = variance * unit * unit
     status = first_failure(
-        *arms.status,
-        end.point.status,
+        status,
+        best.status,
+        require(end.bound != jnp.inf, Status.INFEASIBLE),
         require(end.gap <= tolerance, Status.NOT_CONVERGED),
         require(jnp.isfinite(variance), Status.IMPRECISE),
     )
-    multipliers = Multipliers(*(value * unit * unit for value in end.multipliers))
-    optimum = _as_function_of(model, (end.point.kappa, end.point.policy, variance), multipliers)
-    kappa, policy, variance = nan_on_failure(status, optimum)
-    return OptimalDesign(kappa, policy, variance, end.gap, end.steps, status)
-
-
-@jax.custom_jvp
-def _as_function_of(model: Model, optimum: tuple, multipliers: Multipliers) -> tuple:
-    return optimum
-
-
-@_as_function_of.defjvp
-def _envelope(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-    """At the optimum, V* moves as the Lagrangian does with κ and the multipliers held still."""
-    model, (kappa, policy, variance), multipliers = primals
-
-    def lagrangian(model: Model) -> Array:
-        cost = prices(arm_transitions(model), multipliers)
-        return variance_at(solve_arms(model)[0], kappa) + (kappa * cost).sum()
-
-    _, change = jax.jvp(lagrangian, (model,), (tangents[0],))
-    unknown = jnp.full_like(kappa, jnp.nan) * change
-    return (kappa, policy, variance), (unknown, unknown, change)
+    values = kappa, policy, variance, (kappa * losses).sum()
+    return OptimalDesign(*nan_on_failure(status, values), end.gap, end.steps, status)

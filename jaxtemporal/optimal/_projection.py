@@ -2,7 +2,7 @@
 
 K = {κ ≥ 0 : Σκ = 1, and the flow out of each state equals the flow into it}. With multipliers λ
 for the total and v for the flows, a cell's price is c(a,x) = λ + Σ_y P(a,x,y) (v(x) − v(y)), and
-every κ in K has Σ κc = λ.
+every κ in K has Σ κc = λ. A limit Σ κe ≤ 0 adds μe to the prices, with μ ≥ 0, and then Σ κc ≤ λ.
 """
 
 from typing import NamedTuple
@@ -15,52 +15,66 @@ from jaxtyping import Array, Float
 
 from .._arrays import matmul
 from ..markov._batches import in_small_batches
-from ..markov._lanes import row_sums
+from ..markov._lanes import cell_sums
+from ._metric import Metric
 
 
 class Multipliers(NamedTuple):
     total: Float[Array, ""]
     flows: Float[Array, " S"]
+    limits: Float[Array, " J"]
+
+    def moved(self, at_root: Array, by_state: Array, by_limit: Array) -> "Multipliers":
+        """After a change in the form that `project` gives it."""
+        total = self.total + matmul(at_root, by_state)
+        return Multipliers(total, self.flows + by_state * (1 - at_root), self.limits + by_limit)
 
 
 def net_outflows(transitions: Array) -> Float[Array, "A S S"]:
     """I − P for each arm, with a diagonal that is summed rather than subtracted."""
     identity = jnp.eye(transitions.shape[1], dtype=transitions.dtype)[None]
     moves = transitions * (1 - identity)
-    return identity * jax.vmap(row_sums)(moves)[..., None] - moves
+    return identity * cell_sums(moves)[..., None] - moves
 
 
-def prices(transitions: Array, multipliers: Multipliers) -> Float[Array, "A S"]:
+def prices(
+    transitions: Array, excesses: Float[Array, "A S J"], multipliers: Multipliers
+) -> Float[Array, "A S"]:
     """Each cell's price, from differences of v, which stay accurate where v itself is large."""
     drops = multipliers.flows[:, None] - multipliers.flows[None]
-    return multipliers.total + jax.vmap(row_sums)(transitions * drops[None])
+    for_limits = matmul(excesses, multipliers.limits)
+    return multipliers.total + cell_sums(transitions * drops[None]) + for_limits
 
 
 def project(
-    outflows: Array, at_root: Array, basins: Float[Array, "S A"], scale: Array, residual: Array
-) -> tuple[Float[Array, "A S"], Multipliers]:
-    """Remove from a residual what prices can explain, by least squares with weights scale².
+    outflows: Array,
+    at_root: Array,
+    basins: Float[Array, "S A"],
+    metric: Metric,
+    residuals: Float[Array, "A S K"],
+    imbalance: Float[Array, "S K"] | None = None,
+) -> tuple[Float[Array, "A S K"], Float[Array, "S K"]]:
+    """Remove from K residuals what prices can explain, by least squares in the metric.
 
-    Returns what is left, and the change of multipliers that leaves it. One flow equality follows
-    from the others, so the root's makes way for the total.
+    Returns what is left, and the change of multipliers that leaves it. The step −H⁻¹ · left then
+    keeps K's equalities, or changes them by `imbalance`. One flow equality follows from the others,
+    so the root's makes way for the total, in the multipliers and in the imbalance.
     """
-    target = -(scale * residual).ravel()
+    targets = -lax.collapse(metric.whiten(residuals), 0, 2)
+    imbalance = jnp.zeros_like(residuals[0]) if imbalance is None else imbalance
 
     def weighted(columns: Array) -> tuple[Array, Array]:
         # Scales span dozens of orders of magnitude; unscaled columns would underflow when squared.
-        matrix = scale.reshape(-1, 1) * columns
+        matrix = lax.collapse(metric.whiten(columns), 0, 2)
         sizes = matmul(jnp.ones(len(matrix), matrix.dtype), abs(matrix))
-        return matrix / sizes[None], sizes
+        return matrix / sizes[None], sizes[:, None]
 
-    def result(columns: Array, change: Array, by_state: Array) -> tuple[Array, Multipliers]:
-        left = residual + matmul(columns, change).reshape(residual.shape)
-        return left, Multipliers(matmul(at_root, change), by_state)
-
-    columns = lax.collapse(outflows, 0, 2) * (1 - at_root[None]) + at_root[None]
+    columns = outflows * (1 - at_root[None, None]) + at_root[None, None]
     matrix, sizes = weighted(columns)
-    change, sound = _by_cholesky(matmul(matrix.T, matrix), matmul(target, matrix))
+    moments = matmul(targets.T, matrix).T - imbalance / sizes
+    change, sound = _by_cholesky(matmul(matrix.T, matrix), moments)
     change /= sizes
-    quick = result(columns, change, change * (1 - at_root))
+    quick = residuals + matmul(columns, change), change
 
     def carefully(carry: tuple[Array, tuple]) -> tuple[Array, tuple]:
         """By QR, at three times the cost, and with each basin in place of its busiest state.
@@ -69,18 +83,19 @@ def project(
         states' equalities. A basin's own equality is formed without cancellation.
         """
         # This zero ties the work to the loop, so that XLA cannot hoist it out.
-        regions = basins + carry[0].astype(scale.dtype)
+        regions = basins + carry[0].astype(basins.dtype)
         inwards, outwards = matmul(outflows, regions), -matmul(outflows, 1 - regions)
-        by_region = lax.collapse(jnp.where(regions[None] > 0, outwards, inwards), 0, 2)
-        busiest = (regions * scale.sum(axis=0)[:, None]).argmax(axis=0)
-        leaders = regions * jax.nn.one_hot(busiest, len(regions), dtype=scale.dtype, axis=0)
+        by_region = jnp.where(regions[None] > 0, outwards, inwards)
+        busiest = (regions * metric.mass[:, None]).argmax(axis=0)
+        leaders = regions * jax.nn.one_hot(busiest, len(regions), dtype=regions.dtype, axis=0)
         leaders *= 1 - matmul(at_root, regions)[None]
-        kept = 1 - leaders.sum(axis=1)
-        merged = columns * kept[None] + matmul(by_region, leaders.T)
+        kept = 1 - leaders.sum(axis=1, keepdims=True)
+        merged = columns * kept.T[None] + matmul(by_region, leaders.T)
         matrix, sizes = weighted(merged)
-        change = _by_qr(matrix, target) / sizes
-        by_state = change * (kept - at_root) + matmul(regions, matmul(change, leaders))
-        return jnp.bool_(True), result(merged, change, by_state)
+        shifts = imbalance * kept + matmul(leaders, matmul(regions.T, imbalance))
+        change = _by_qr(matrix, targets, shifts / sizes) / sizes
+        by_state = change * kept + matmul(regions, matmul(leaders.T, change))
+        return jnp.bool_(True), (residuals + matmul(merged, change), by_state)
 
     # Unlike `cond` under `vmap`, a loop does not run when no element of the batch needs it.
     return lax.while_loop(lambda carry: ~carry[0], carefully, (sound, quick))[1]
@@ -95,6 +110,8 @@ def _by_cholesky(matrix: Array, target: Array) -> tuple[Array, Array]:
 
 
 @in_small_batches
-def _by_qr(matrix: Array, target: Array) -> Array:
-    upper = jnp.linalg.qr(jnp.column_stack([matrix, target]), mode="r")[: matrix.shape[1]]
-    return solve_triangular(upper[:, :-1], upper[:, -1])
+def _by_qr(matrix: Array, targets: Array, shifts: Array) -> Array:
+    size = matrix.shape[1]
+    upper = jnp.linalg.qr(jnp.column_stack([matrix, targets]), mode="r")[:size]
+    factor, rotated = upper[:, :size], upper[:, size:]
+    return solve_triangular(factor, rotated - solve_triangular(factor, shifts, trans="T"))

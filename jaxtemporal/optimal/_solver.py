@@ -1,10 +1,11 @@
 """Minimise V(κ) = Σ w/κ over K by scaled projected gradient, and certify the minimum.
 
 Weights span dozens of orders of magnitude and are often zero, so Euclidean steps stall. Here the
-gradient of V plus a fading barrier, −Σ b log κ, is projected in the metric of its diagonal Hessian.
-The step moves the policy, whose occupancy is then recomputed: every iterate lies in K, tails too.
+gradient of V plus a fading barrier, −Σ b log κ, is projected in the metric of its Hessian. The step
+moves the policy, whose occupancy is then recomputed: every iterate lies in K, tails too.
 
-For any prices c ≥ 0 with total λ, Cauchy–Schwarz gives V* ≥ (Σ √(wc))² / λ, the certificate.
+For any prices c ≥ 0 with total λ, Cauchy–Schwarz gives V* ≥ (Σ √(wc))² / λ, the certificate. If λ is
+negative, no κ meets the limits.
 
 Visits already made, `past`, turn V into Σ w/(past + κ), whose minimum is the best way to go on.
 """
@@ -15,31 +16,17 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from ..markov._excursions import excursions
+from .._arrays import matmul, ratio
+from ._constraints import blended, room, with_floor
+from ._pricing import overruns, reprice, responses
+from ._problem import Point, Problem
 from ._projection import Multipliers, net_outflows, prices, project
-from ._variance import least_occupancy, mixed_chain
 
 _MOST_STEPS = 150
 _MOST_HALVINGS = 16
 _MOST_STALLS = 5
-
-
-class Problem(NamedTuple):
-    """Weights enter as √w, at most 1, which keeps twice the range that w would."""
-
-    transitions: Float[Array, "A S S"]
-    stationary: Float[Array, "A S"]
-    root_weights: Float[Array, "A S"]
-    past: Float[Array, "A S"] | float = 0.0
-
-
-class Point(NamedTuple):
-    policy: Float[Array, "A S"]
-    kappa: Float[Array, "A S"]
-    at_root: Float[Array, " S"]
-    visits_to_modes: Float[Array, "S A"]
-    variance: Float[Array, ""]
-    status: Int[Array, ""]
+# The gap does not see the policy in rare states, so it gets up to this many more steps to settle.
+_MOST_REFINEMENTS = 12
 
 
 class Progress(NamedTuple):
@@ -47,10 +34,14 @@ class Progress(NamedTuple):
     multipliers: Multipliers
     prices: Float[Array, "A S"]
     peak_shares: Float[Array, " S"]
-    barrier: Float[Array, ""]
+    strength: Float[Array, ""]
+    barriers: Float[Array, "A S"]
+    bound: Float[Array, ""]
     gap: Float[Array, ""]
+    unsettled: Array
     steps: Int[Array, ""]
     stalls: Int[Array, ""]
+    refinements: Int[Array, ""]
 
 
 def minimise(
@@ -58,73 +49,110 @@ def minimise(
 ) -> Progress:
     """Step from a policy until the relative duality gap is within the tolerance, or none helps."""
     odds = _first_odds(problem) if policy is None else policy
-    point = _evaluate(problem, odds, problem.root_weights)
-    problem = _shortcut_transients(problem, point)
-    outflows = net_outflows(problem.transitions)
+    point = problem.evaluate(odds, problem.root_weights)
+    problem = problem.without_transients(point.at_root)
+    chains, excesses = problem.chains, problem.excesses
+    outflows = net_outflows(chains)
+    weighted = (problem.root_weights > 0).any(axis=0)
 
     def step(now: Progress) -> Progress:
         point, kappa = now.point, now.point.kappa
-        peak_shares = jnp.maximum(now.peak_shares, kappa.sum(axis=0))
-        barrier = jnp.maximum(jnp.minimum(now.barrier, now.gap / 50), tolerance / 100)
-        barriers = barrier * point.variance / (len(kappa) * peak_shares.sum()) * peak_shares[None]
-        evidence = problem.past + kappa
-        pull, push = (problem.root_weights / evidence) ** 2, barriers / kappa
-        curvature = 2 * pull * (kappa / evidence) + push
-        scale = jnp.sqrt(kappa) / jnp.sqrt(curvature)
-        basins = _basins(point)
-        left, change = project(outflows, point.at_root, basins, scale, now.prices - pull - push)
-        multipliers = Multipliers(*map(jnp.add, now.multipliers, change))
-        cost = prices(problem.transitions, multipliers)
-        # The new prices may already certify the old point.
-        needed = _duality_gap(problem, point, multipliers.total, cost) > tolerance
-        point, stalled = _search_line(problem, point, -left / curvature, barriers, needed)
-        stalls = now.stalls + stalled.astype(jnp.int32)
-        gap = _duality_gap(problem, point, multipliers.total, cost)
-        return Progress(point, multipliers, cost, peak_shares, barrier, gap, now.steps + 1, stalls)
+        mass = kappa.sum(axis=0)
+        peak_shares = jnp.maximum(now.peak_shares, mass)
+        strength = jnp.maximum(jnp.minimum(now.strength, now.gap / 50), tolerance / 100)
+        terms = problem.terms(kappa)
+        unit = terms.sum() / (len(kappa) * peak_shares.sum())
+        barriers = strength * unit * peak_shares[None]
+        # A barrier is a bias, so it is faint in the end, and wherever a cell's weight holds it up.
+        faintest = tolerance / 100 * unit * jnp.where(weighted, mass, peak_shares)[None]
+        held_up = (terms > 10 * barriers) & (problem.limits is None)
+        barriers = jnp.where(held_up | (now.gap <= tolerance), faintest, barriers)
+        pull, push, metric = problem.slopes(point, barriers)
+        gradient = now.prices - blended(problem.floor, pull) - push
+        residuals = jnp.concatenate([gradient[..., None], excesses], axis=2)
+        left, changes = project(outflows, point.at_root, point.basins, metric, residuals)
+        repricing = now.multipliers.limits
+        if problem.limits is not None:
+            repricing = reprice(problem, kappa, repricing, responses(metric, left))
+        mix = jnp.append(1, repricing)
+        multipliers = now.multipliers.moved(point.at_root, matmul(changes, mix), repricing)
+        cost = prices(chains, excesses, multipliers)
+        move = -metric.solve(matmul(left, mix))
+
+        growth = with_floor(problem.floor, move) * (metric.mass[None] / problem.evidence(kappa))
+        bound = jnp.fmax(
+            now.bound, _lower_bound(problem, multipliers, cost, pull * (1 - 2 * growth))
+        )
+        direction = move / point.policy
+        point, stalled = _search_line(problem, point, direction, barriers, multipliers.limits)
+        gap = _duality_gap(problem, point.kappa, bound)
+        # Newton's error is the square of its step, and the barrier adds a bias.
+        error = abs(move) * jnp.minimum(abs(direction), 1)
+        error += abs(metric.solve(push - faintest / kappa))
+        overrun, _ = overruns(problem, point.kappa)
+        return Progress(
+            point,
+            multipliers,
+            cost,
+            peak_shares,
+            strength,
+            barriers,
+            bound,
+            gap,
+            unsettled=(point.visited & (error > tolerance / 4)).any() | (overrun > 0).any(),
+            steps=now.steps + 1,
+            stalls=now.stalls + jnp.int32(stalled),
+            refinements=now.refinements + jnp.int32(now.gap <= tolerance),
+        )
 
     def unfinished(now: Progress) -> Array:
-        return (now.gap > tolerance) & (now.steps < most_steps) & (now.stalls < _MOST_STALLS)
+        wanted = (now.gap > tolerance) | (now.unsettled & (now.refinements < _MOST_REFINEMENTS))
+        able = (now.steps < most_steps) & (now.stalls < _MOST_STALLS) & (now.bound < jnp.inf)
+        return wanted & able
 
     # The first point is optimal if one price serves all cells.
     total, zeros = problem.root_weights.sum() ** 2, jnp.zeros_like(point.at_root)
+    multipliers = Multipliers(total, zeros, jnp.zeros_like(excesses[0, 0]))
     flat = jnp.full_like(point.kappa, total)
+    bound = _lower_bound(problem, multipliers, flat, flat)
     start = Progress(
         point,
-        Multipliers(total, zeros),
+        multipliers,
         flat,
         peak_shares=zeros,
-        barrier=jnp.full_like(total, 0.01),
-        gap=_duality_gap(problem, point, total, flat),
+        strength=jnp.full_like(total, 0.01),
+        barriers=jnp.zeros_like(flat),
+        bound=bound,
+        gap=_duality_gap(problem, point.kappa, bound),
+        unsettled=jnp.bool_(True),
         steps=jnp.int32(0),
         stalls=jnp.int32(0),
+        refinements=jnp.int32(0),
     )
     return lax.while_loop(unfinished, step, start)
 
 
-def _evaluate(problem: Problem, odds: Float[Array, "A S"], shares: Array) -> Point:
-    """The point of the policy with these odds. `shares` is a rough guess at its occupancy."""
-    policy = odds / odds.sum(axis=0, keepdims=True)
-    chain = excursions(mixed_chain(problem.transitions, policy), shares.sum(axis=0).argmax())
-    kappa = jnp.maximum(policy * chain.stationary[None], least_occupancy(policy))
-    variance = (problem.root_weights * (problem.root_weights / (problem.past + kappa))).sum()
-    visits = chain.visits[:, problem.stationary.argmax(axis=1)]
-    return Point(policy, kappa, chain.at_root, visits, variance, chain.status)
-
-
-def _basins(point: Point) -> Float[Array, "S A"]:
-    """For each arm, the states that more likely reach its busiest state than the root."""
-    visits = point.visits_to_modes
-    inside = visits > visits.max(axis=0, keepdims=True) / 2
-    return (inside & (jnp.cumsum(inside, axis=1) == 1)).astype(visits.dtype)
-
-
-def _duality_gap(problem: Problem, point: Point, total: Array, cost: Array) -> Array:
+def _lower_bound(problem: Problem, multipliers: Multipliers, cost: Array, pull: Array) -> Array:
+    """The certificate. With a floor, the true cells' prices are `pull`, cut down to fit `cost`."""
     shortfall = jnp.maximum(-cost.min(), 0)
+    worth = cost = cost + shortfall
+    if (floor := problem.floor) is not None:
+        worth = jnp.fmin(jnp.maximum(pull, 0), cost / (floor + room(floor)))
+        spent = blended(floor, worth)
+        fit = jnp.where(spent > 0, cost / spent, jnp.inf).min(axis=0, keepdims=True)
+        worth = jnp.where(worth > 0, worth * fit, 0)
     # A cell that has had enough already is worth less than its price.
-    worth = jnp.fmin(cost + shortfall, (problem.root_weights / problem.past) ** 2)
-    budget = total + shortfall + (worth * problem.past).sum()
+    worth = jnp.fmin(worth, (problem.root_weights / problem.past) ** 2)
+    budget = multipliers.total + shortfall + (worth * problem.past).sum()
     bound = (problem.root_weights * jnp.sqrt(worth)).sum() ** 2 / budget
-    return jnp.maximum(1 - bound / point.variance, 4 * float(jnp.finfo(cost.dtype).eps))
+    return bound if floor is None else jnp.where(budget < 0, jnp.inf, bound)
+
+
+def _duality_gap(problem: Problem, kappa: Array, bound: Array) -> Array:
+    """The share by which V is off its bound, or a limit is overrun."""
+    gap = abs(1 - bound / problem.variance(kappa))
+    overrun = ratio(*overruns(problem, kappa)).max(initial=4 * jnp.finfo(gap.dtype).eps)
+    return jnp.maximum(gap, overrun)
 
 
 def _first_odds(problem: Problem) -> Float[Array, "A S"]:
@@ -135,41 +163,28 @@ def _first_odds(problem: Problem) -> Float[Array, "A S"]:
 
 
 def _search_line(
-    problem: Problem, point: Point, direction: Array, barriers: Array, needed: Array
+    problem: Problem, point: Point, direction: Array, barriers: Array, limit_prices: Array
 ) -> tuple[Point, Array]:
-    """Halve the step until V plus the barrier does not rise. Also says whether that failed."""
-    ceiling = point.variance * (1 + 16 * float(jnp.finfo(direction.dtype).eps))
+    """Halve the step until the Lagrangian does not rise. Also says whether that failed."""
+    eps = float(jnp.finfo(direction.dtype).eps)
+    charges = matmul(problem.excesses, limit_prices)
+    variance = problem.variance(point.kappa)
+    ceiling = variance + 16 * eps * (variance + (abs(charges) * point.kappa).sum())
 
     def attempt(carry: tuple[Point, Array, Array]) -> tuple[Point, Array, Array]:
         _, length, _ = carry
         change = length * direction
         # A long step towards zero is bent, to keep the probability positive.
         factor = jnp.where(change < -0.5, jnp.maximum(-0.25 / change, 0.05), 1 + change)
-        trial = _evaluate(problem, point.policy * factor, point.kappa)
-        relief = (barriers * jnp.log(trial.kappa / point.kappa)).sum()
-        return trial, length / 2, ~(trial.variance - relief <= ceiling)
+        trial = problem.evaluate(point.policy * factor, point.kappa)
+        relief = barriers * jnp.log(trial.kappa / point.kappa)
+        relief -= charges * (trial.kappa - point.kappa)
+        return trial, length / 2, ~(problem.variance(trial.kappa) - relief.sum() <= ceiling)
 
     def goes_on(carry: tuple[Point, Array, Array]) -> Array:
         return carry[2] & (carry[1] >= 2.0**-_MOST_HALVINGS)
 
-    start = point, jnp.ones_like(ceiling), needed
+    # A very short step stays in K to rounding, which saves an elimination.
+    start = point.scaled(1 + direction), jnp.ones_like(ceiling), ~(abs(direction) < eps**0.25).all()
     trial, _, rose = lax.while_loop(goes_on, attempt, start)
     return trial, rose
-
-
-def _shortcut_transients(problem: Problem, point: Point) -> Problem:
-    """Send the states that every design leaves for good straight to the root.
-
-    They hold no occupancy, so K is unchanged, but their prices no longer depend on each other.
-    """
-    possible = (problem.transitions > 0).any(axis=0)
-
-    def spread(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        reached = carry[0]
-        wider = reached | (reached[:, None] & possible).any(axis=0)
-        return wider, (wider != reached).any()
-
-    known = (problem.stationary > 0).any(axis=0)
-    recurrent, _ = lax.while_loop(lambda carry: carry[1], spread, (known, ~known.all()))
-    shortcut = jnp.where(recurrent[None, :, None], problem.transitions, point.at_root[None, None])
-    return problem._replace(transitions=shortcut)

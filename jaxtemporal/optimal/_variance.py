@@ -18,7 +18,7 @@ from .._status import (
     require,
 )
 from ..markov._excursions import excursions
-from ..markov._model import Model, arm_transitions, check_model, solve_arms
+from ..markov._model import Model, against_control, arm_transitions, check_model, solve_arms
 from ..markov._poisson import PoissonSolution
 from ..markov._validation import check_distributions, check_one_class, normalised, recurrent_classes
 
@@ -87,15 +87,31 @@ def step_variances(arms: PoissonSolution) -> Float[Array, "A S"]:
 
 def root_weights(arms: PoissonSolution) -> tuple[Float[Array, "A S"], Float[Array, ""]]:
     """Each cell's √w = πσ as a share of the largest, and that largest."""
-    roots = arms.stationary * jnp.sqrt(step_variances(arms))
-    unit = roots.max()
+    variances = step_variances(arms)
+    # A weight of zero is held fixed, since its root has no derivative.
+    silent = variances == 0
+    roots = arms.stationary * jnp.where(silent, 0, jnp.sqrt(jnp.where(silent, 1, variances)))
+    unit = jax.lax.stop_gradient(roots.max())
     # Without any noise every design is exact; plan as if all cells were equally noisy.
-    return jnp.where(unit > 0, roots / unit, arms.stationary), unit
+    return jnp.where(unit > 0, ratio(roots, unit), arms.stationary), unit
 
 
-def variance_at(arms: PoissonSolution, kappa: Float[Array, "A S"]) -> Float[Array, ""]:
-    """V(κ). Dividing first keeps π² from underflowing in a long tail."""
-    return (ratio(arms.stationary, kappa) * arms.stationary * step_variances(arms)).sum()
+def effect_variances(arms: PoissonSolution, kappa: Float[Array, "A S"]) -> Array:
+    """Each effect's part of V(κ)."""
+    # In this form neither value nor derivative takes a power of what is tiny in a long tail.
+    unit = jax.lax.stop_gradient(jnp.where(kappa == 0, jnp.inf, kappa))
+    relative = jnp.where(kappa == 0, 1, kappa / unit)
+    terms = arms.stationary / unit * arms.stationary * arms.step_variance * relative**-1
+    by_arm = terms.sum(axis=1)
+    return against_control(by_arm) + by_arm[0]
+
+
+def reach_status(arms: PoissonSolution, kappa: Array, policy: Array) -> Array:
+    """Whether a design visits every cell that has a weight."""
+    # A cell whose occupancy merely underflows is harmless if its own weight is as negligible.
+    matters = (policy == 0) | (arms.stationary > least_occupancy(kappa))
+    missed = (kappa == 0) & (arms.stationary * arms.step_variance > 0) & matters
+    return require(~missed.any(), Status.NOT_IDENTIFIED)
 
 
 def check_reach(model: Model, policy: Array, needed: np.ndarray) -> None:
@@ -128,17 +144,11 @@ def _occupancy(model: Model, policy: Array) -> tuple[Array, Array]:
 def _asymptotic_variance(model: Model, policy: Array) -> tuple[Array, Array]:
     arms, _ = solve_arms(model)
     kappa, reached = _occupancy(model, policy)
-    variance = variance_at(arms, kappa)
-    # A cell whose occupancy merely underflows is harmless if its own weight is as negligible.
-    missed = (
-        (kappa == 0)
-        & (arms.stationary * arms.step_variance > 0)
-        & ((policy == 0) | (arms.stationary > least_occupancy(kappa)))
-    )
+    variance = effect_variances(arms, kappa).sum()
     status = first_failure(
         *arms.status,
         reached,
-        require(~missed.any(), Status.NOT_IDENTIFIED),
+        reach_status(arms, kappa, policy),
         require(jnp.isfinite(variance), Status.IMPRECISE),
     )
     return nan_on_failure(status, variance), status

@@ -5,15 +5,16 @@ from jaxtyping import Array, Float
 
 from ..designs import Markov, Switchback
 from ..estimators import Estimator, SampleAverage, TallyEstimator
+from ..markov._model import Model
 from ..optimal._variance import check_reach
-from ._setup import Setup
+from ._setup import Plan
 
 
 def check_coverage(
-    setup: Setup, estimator: Estimator, steps: int, stationary: Float[Array, "A S"]
+    model: Model, plan: Plan, estimator: Estimator, steps: int, stationary: Float[Array, "A S"]
 ) -> None:
     """Other designs' gaps show only as each replication's status."""
-    design, policy = setup.design, np.asarray(setup.policy)
+    design, policy = plan.design, np.asarray(plan.policy)
     if not isinstance(design, Markov | Switchback):
         return
     if not policy.all():
@@ -21,7 +22,7 @@ def check_coverage(
         needed = np.asarray(stationary) * steps > 0.1
         if not isinstance(estimator, TallyEstimator):
             needed &= ~policy.any(axis=1, keepdims=True)
-        check_reach(setup.model, setup.policy, needed)
+        check_reach(model, plan.policy, needed)
     window = design.window if isinstance(design, Switchback) else 1
     if window > 1 and steps <= window * (len(policy) - 1):
         raise ValueError(

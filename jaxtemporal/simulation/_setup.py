@@ -70,7 +70,7 @@ def prepare(
 ) -> tuple[Setup, Float[Array, "A S"]]:
     """The shared tables, and each arm's stationary law."""
     check_key(key)
-    stationary, solved = _stationary_laws(model)
+    stationary, solved = stationary_laws(model)
     holds = has_rule(plan.design) or adapts(plan.design)
     setup = _build(key, model, plan.policy, stationary, solved, as_law(start, model), holds)
     raise_on_failure(setup.status, "The model")
@@ -93,7 +93,7 @@ def as_law(start: Any, model: Model) -> Array | None:
 
 
 @jax.jit
-def _stationary_laws(model: Model) -> tuple[Array, Array]:
+def stationary_laws(model: Model) -> tuple[Array, Array]:
     arms = jax.vmap(excursions)(arm_transitions(model))
     return arms.stationary, first_failure(*arms.status)
 

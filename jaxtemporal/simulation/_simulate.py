@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._arrays import as_count
 from .._display import Printable
-from .._status import is_eager
+from .._status import is_eager, no_derivative
 from ..designs._contract import Design
 from ..estimators._contract import Estimator, check_estimator
 from ..estimators._mle import MLE
@@ -73,10 +73,16 @@ def simulate(
     estimator = MLE() if estimator is None else estimator
     check_estimator(estimator)
     steps, replications = as_count(steps, "steps"), as_count(replications, "replications")
-    setup, stationary = prepare(key, model, make_plan(model, design, steps), start)
+    model, design, estimator, start = no_derivative(
+        (model, design, estimator, start),
+        "A simulation",
+        "Use exact_error, or objectives.simulated_mse for its gradient by the score function.",
+    )
+    plan = make_plan(model, design, steps)
+    setup, stationary = prepare(key, model, plan, start)
     layout = plan_layout(model, setup.design, [estimator], replications, kept=replications)
     if is_eager(setup, estimator, steps):
-        check_coverage(setup, estimator, steps, stationary)
+        check_coverage(model, plan, estimator, steps, stationary)
         outcomes = launch([setup], [estimator], [steps], range(replications), layout, progress)
         (found,), visits = jax.device_put(jax.tree.map(lambda leaf: leaf[:, 0], outcomes[0]))
     else:

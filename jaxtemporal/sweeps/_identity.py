@@ -75,9 +75,7 @@ def _open(value: Any) -> tuple[Any, Any]:
         case MethodType():
             return "method", (value.__func__, value.__self__)
     if dataclasses.is_dataclass(value):
-        # The package's private fields follow from its public ones.
-        names = (field.name for field in dataclasses.fields(value))
-        kept = [name for name in names if _is_users(type(value)) or not name.startswith("_")]
+        kept = [field.name for field in dataclasses.fields(value) if _counts(field, value)]
         return "fields", (type(value), {name: getattr(value, name) for name in kept})
     # `jit` and the like keep a function as `__wrapped__`, and Equinox keeps a method as `method`.
     if wrapped := getattr(value, "__wrapped__", None) or getattr(value, "method", None):
@@ -85,6 +83,12 @@ def _open(value: Any) -> tuple[Any, Any]:
     if _is_users(type(value)) and hasattr(value, "__dict__"):
         return "object", (type(value), vars(value))
     return re.sub(r" at 0x\w+", "", repr(value)), ()
+
+
+def _counts(field: dataclasses.Field, value: Any) -> bool:
+    """Our private fields follow from public ones. An unused option must not change a digest."""
+    unused = field.default is None and getattr(value, field.name) is None
+    return _is_users(type(value)) or not (unused or field.name.startswith("_"))
 
 
 def _is_users(thing: Any) -> bool:

@@ -1,0 +1,1 @@
+"""Exact error at a finite horizon, power, and tuning by gradient."""

@@ -1,0 +1,139 @@
+"""An estimator's bias and variance at a finite horizon, with no simulation."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from .._arrays import as_count, matmul
+from .._display import Printable
+from .._machine import jit_widely
+from .._status import (
+    Status,
+    first_failure,
+    has_failed,
+    is_eager,
+    nan_on_failure,
+    raise_on_failure,
+    require,
+)
+from ..designs import Online, OnlineRegenerative, Oracle
+from ..designs._contract import Design
+from ..estimators import MLE, DifferencesInQ, Estimator
+from ..estimators._contract import check_estimator
+from ..markov._model import Model, arm_transitions, by_edge, by_state, check_model, solve_arms
+from ..markov._validation import normalised
+from ..optimal._variance import normalised_policy
+from ..simulation._coverage import check_coverage
+from ..simulation._setup import as_law, stationary_laws
+from ._averages import average_error
+from ._occupancy import long_run_occupancy, mle_error, slope_error
+from ._schedule import Average, Schedule, as_average, as_schedule, remembering, settled_plan
+from ._windows import lay_out
+
+
+class ExactError(Printable):
+    """The error of an estimate: scalars for two arms, else an entry for each treatment.
+
+    Attributes:
+        bias: the estimate's mean less the true effect.
+        variance: its variance.
+        mse: its mean squared error.
+        exact: whether these hold at this horizon. Otherwise they are large-n values.
+        status: see `Status`.
+    """
+
+    bias: Float[Array, "*effects"]
+    variance: Float[Array, "*effects"]
+    mse: Float[Array, "*effects"]
+    exact: Bool[Array, ""]
+    status: Int[Array, ""]
+
+    def __repr__(self) -> str:
+        approximate = is_eager(self) and isinstance(self.exact, jax.Array) and not self.exact.all()
+        return super().__repr__() + "\n  These are large-n values." * approximate
+
+
+def exact_error(
+    model: Model,
+    design: Design,
+    estimator: Estimator | None = None,
+    *,
+    steps: Any = 100_000,
+    start: Any = None,
+) -> ExactError:
+    """What `simulate` would measure with endless replications. The arguments are the same.
+
+    It is exact for a fixed weighted sum of rewards: `HorvitzThompson`, or a `SampleAverage` of
+    alternating windows. A fit or a random divisor gets its large-n value, and `exact` is false.
+
+    >>> from jaxtemporal import designs, estimators, models
+    >>> design, estimator = designs.Switchback(100, "alternating"), estimators.SampleAverage()
+    >>> print(f"{exact_error(models.queue(), design, estimator).bias:.2f}")
+    -4.23
+    """
+    estimator = MLE() if estimator is None else estimator
+    check_estimator(estimator)
+    check_model(model)
+    steps = as_count(steps, "steps")
+    plan = settled_plan(model, design, steps)
+    schedule = as_schedule(plan)
+    fits = type(estimator) in (MLE, DifferencesInQ)
+    reader = estimator if fits else as_average(estimator, schedule)
+    settled = not isinstance(design, Online | OnlineRegenerative | Oracle)
+    error = _exact_error(model, schedule, reader, steps, as_law(start, model), settled)
+    if has_failed(error.status):
+        check_coverage(model, plan, estimator, steps, stationary_laws(model)[0])
+        raise_on_failure(error.status, "The exact error")
+    return error
+
+
+@jit_widely
+def _exact_error(
+    model: Model, schedule: Schedule, reader: Any, steps: Array, start: Array | None, settled: Array
+) -> ExactError:
+    arms, effect = solve_arms(model)
+    steps, policy = jnp.asarray(steps, jnp.int32), normalised_policy(schedule.policy)
+    law = arms.stationary[0] if start is None else normalised(start[None])[0]
+    schedule = dataclasses.replace(schedule, policy=policy)
+    transitions = arm_transitions(model)
+    # Rewards are measured from each arm's gain, found twice so that an offset costs no digits.
+    rewards, gains = by_edge(model.rewards), jnp.zeros_like(arms.gain)
+    for _ in range(2):
+        mean = jax.vmap(matmul)(arms.stationary, by_state(transitions, rewards))
+        rewards, gains = rewards - mean[:, None, None], gains + mean
+    edges = [transitions, rewards, by_edge(model.reward_variance)]
+    if schedule.renewal is not None:
+        law = (policy * law[None]).ravel()
+        lifted, *edges = remembering(schedule, *edges)
+        schedule = Schedule(lifted)
+
+    if isinstance(reader, Average):
+        row = lay_out(*edges, schedule, reader, steps)
+        bias, variance, reached = average_error(row, schedule, reader, law, gains, steps)
+        reached = first_failure(require(reader.lag >= 0, Status.INVALID_INPUT), reached)
+        exact = settled & (schedule.order == "alternating" or not reader.normalised)
+    else:
+        kappa, mixes = long_run_occupancy(edges[0], schedule, law)
+        kappa = kappa.reshape(model.num_arms, -1, model.num_states).sum(axis=1)
+        if isinstance(reader, MLE):
+            bias, variance, reached = mle_error(arms, kappa, policy)
+        else:
+            dense = Model(transitions, by_edge(model.rewards), by_edge(model.reward_variance))
+            bias, variance, reached = slope_error(dense, effect, kappa)
+        variance, reached = variance / steps.astype(law.dtype), first_failure(mixes, reached)
+        exact = jnp.bool_(False)
+
+    mse = bias**2 + variance
+    covered = steps > (model.num_arms - 1) * schedule.width
+    valid = jnp.isfinite(policy).all() & jnp.isfinite(law).all() & (steps > 0)
+    status = first_failure(
+        require(valid, Status.INVALID_INPUT),
+        *arms.status,
+        require(covered, Status.NOT_IDENTIFIED),
+        reached,
+        require(jnp.isfinite(mse).all(), Status.IMPRECISE),
+    )
+    return ExactError(*nan_on_failure(status, (bias, variance, mse)), exact, status)

@@ -1,0 +1,56 @@
+"""The error of an estimator that fits a model, at large n: it depends only on where time is spent."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._arrays import matmul
+from ..estimators._differences_in_q import slopes
+from ..markov._excursions import excursions
+from ..markov._model import Model
+from ..markov._poisson import PoissonSolution
+from ..optimal._variance import effect_variances, mixed_chain, reach_status
+from ._powers import chained, repeat, visits
+from ._schedule import Schedule
+
+
+def long_run_occupancy(
+    transitions: Array, schedule: Schedule, law: Array
+) -> tuple[Float[Array, "A S"], Array]:
+    """The share of steps in each cell, and a status."""
+    policy = schedule.policy
+    if schedule.window is None:
+        chain = excursions(mixed_chain(transitions, policy))
+        return policy * chain.stationary[None], chain.status
+
+    window = schedule.width
+    identity = jnp.eye(len(law), dtype=law.dtype)
+    moves = jax.vmap(lambda step: repeat(chained, step, [window], [identity])[0])(transitions)
+    alternates = schedule.order == "alternating"
+    between = functools.reduce(chained, moves) if alternates else mixed_chain(moves, policy)
+    # Windows can split a periodic chain into classes. The faintest restart weighs them by the start.
+    restart = float(jnp.finfo(law.dtype).eps) ** 3
+    chain = excursions(between + restart * law[None])
+    opening = policy * chain.stationary[None]
+    if alternates:
+        laws = [chain.stationary]
+        for arm_moves in moves[:-1]:
+            laws.append(matmul(laws[-1], arm_moves))
+        opening = jnp.stack(laws)
+    kappa = jax.vmap(visits, (0, 0, None))(opening, transitions, window)
+    return kappa / kappa.sum(), chain.status
+
+
+def mle_error(arms: PoissonSolution, kappa: Array, policy: Array) -> tuple[Array, Array, Array]:
+    """The bias, n times the variance, and a status."""
+    variance = effect_variances(arms, kappa)
+    return jnp.zeros_like(variance), variance, reach_status(arms, kappa, policy)
+
+
+def slope_error(model: Model, effect: Array, kappa: Array) -> tuple[Array, Array, Array]:
+    """The same for Differences-in-Q, from a run so long that no cell is thin."""
+    steps = float(jnp.finfo(kappa.dtype).eps) ** -2
+    limit = slopes(model, kappa * steps)
+    return limit.estimate - effect, limit.standard_error**2 * steps, limit.status

@@ -1,0 +1,147 @@
+"""Designs and estimators in the few terms that the formulas need."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from .._status import is_eager
+from ..designs import Markov, Online, OnlineRegenerative, Oracle, Regenerative, Switchback
+from ..designs._contract import Design
+from ..designs._optimal_switchback import Scheduled
+from ..designs._oracle import Steered
+from ..designs._planning import known_model
+from ..designs._regenerative import Cycling
+from ..estimators import CycleAverage, Estimator, HorvitzThompson, SampleAverage
+from ..markov._model import Model
+from ..optimal._design import optimal_design
+from ..simulation._setup import Plan, make_plan
+
+# A step whose weight looks back over more windows than this is almost never counted.
+MOST_WINDOWS_BACK = 31
+
+
+class NoFormulaError(TypeError):
+    def __init__(self, subject: str) -> None:
+        super().__init__(f"There is no formula for {subject}. Simulate it instead.")
+
+
+class Schedule(eqx.Module):
+    """Arms drawn from a table for each window, or taken in turn.
+
+    Attributes:
+        policy: the table.
+        window: the length of a window, or None for one step.
+        renewal: the only state in which arms are drawn, if there is one.
+        order: "random", "alternating", or "minimax", whose first and last windows are twice as long.
+    """
+
+    policy: Float[Array, "A S"]
+    window: Any = None
+    renewal: Any = None
+    order: str = eqx.field(static=True, default="random")
+
+    @property
+    def width(self) -> Int[Array, ""]:
+        """The steps in a regular window."""
+        return jnp.maximum(jnp.int32(1 if self.window is None else self.window), 1)
+
+
+class Average(eqx.Module):
+    """A mean of the rewards that come `lag` steps or more into a window, or a streak of one arm.
+
+    Attributes:
+        streaks: whether the lag carries over from earlier windows on the same arm.
+        weighted: whether a reward is weighted by one over the chance of those windows.
+        normalised: whether the divisor is the sum of the weights, rather than of the steps.
+        memory: at least the number of windows that a step can look back over.
+    """
+
+    lag: Any
+    streaks: bool = eqx.field(static=True)
+    weighted: bool = eqx.field(static=True)
+    normalised: bool = eqx.field(static=True)
+    memory: int = eqx.field(static=True)
+
+
+def settled_plan(model: Model, design: Design, steps: Any) -> Plan:
+    """The design's plan. One that learns gets the plan that it tends to."""
+    if isinstance(design, Online):
+        design = Oracle(constraints=design.constraints, exploration=design.exploration)
+    elif isinstance(design, OnlineRegenerative):
+        design = Regenerative(design.state)
+    plan = make_plan(model, design, steps)
+    if isinstance(design, Oracle) and isinstance(plan.design, Steered):
+        # Steering is there to give each arm the share that the literal policy has in the long run.
+        literal = optimal_design(known_model(design.model, model), design.constraints)
+        policy = jnp.where(plan.design.holds.any(), literal.probabilities, plan.policy)
+        return Plan(Markov(policy), policy)
+    return plan
+
+
+def as_schedule(plan: Plan) -> Schedule:
+    design, policy = plan
+    if type(design) is Markov:
+        return Schedule(policy)
+    if type(design) is Switchback:
+        return Schedule(policy, design.window, order=design.order)
+    if type(design) is Scheduled:
+        return Schedule(policy, design.carryover, order="minimax")
+    if type(design) is Cycling:
+        return Schedule(policy, renewal=design.state)
+    raise NoFormulaError(f"a design with its own rule or updates, such as {type(design).__name__}")
+
+
+def as_average(estimator: Estimator, schedule: Schedule) -> Average:
+    if type(estimator) is CycleAverage:
+        lag, streaks, weighted, normalised = 0, False, False, True
+    elif type(estimator) is SampleAverage:
+        lag, streaks, weighted, normalised = (
+            estimator.burn_in,
+            estimator.after == "switch",
+            False,
+            True,
+        )
+    elif type(estimator) is HorvitzThompson:
+        lag, streaks, weighted, normalised = estimator.carryover, True, True, estimator.normalised
+    else:
+        raise NoFormulaError(type(estimator).__name__)
+    window = 1 if schedule.window is None else schedule.window
+    known = is_eager(lag, window)
+    if schedule.renewal is not None and (weighted or (known and lag and not streaks)):
+        raise NoFormulaError("weights or a burn-in on the windows of a regenerative design")
+    if schedule.order == "minimax" and known and lag > max(window, 1):
+        raise NoFormulaError("a lag above the carryover of an OptimalSwitchback")
+    if schedule.order == "alternating" and not normalised:
+        raise ValueError("Horvitz–Thompson weights need windows that are drawn at random.")
+
+    streaks = streaks and schedule.order != "alternating"
+    back = -(-lag // max(window, 1)) if known else MOST_WINDOWS_BACK
+    if streaks and back > MOST_WINDOWS_BACK:
+        raise ValueError(
+            f"A lag of {lag:,} spans {back:,} windows of {window:,}, and the limit is "
+            f"{MOST_WINDOWS_BACK}: so many would almost never agree. Use longer windows."
+        )
+    if not streaks or schedule.order == "minimax":
+        back = 1
+    memory = next(size for size in (1, 7, MOST_WINDOWS_BACK) if back <= size)
+    return Average(lag, streaks, weighted, normalised, memory)
+
+
+def remembering(schedule: Schedule, *by_edge: Array) -> tuple[Array, ...]:
+    """A regenerative design is Markov once the state includes the last arm.
+
+    Returns its policy on the states (last arm, state), and each array by edge on those states.
+    """
+    arms, states = schedule.policy.shape
+    same = jnp.eye(arms, dtype=schedule.policy.dtype)
+    renews = jax.nn.one_hot(schedule.renewal, states, dtype=bool)[None, None]
+    policy = jnp.where(renews, schedule.policy[:, None], same[..., None]).reshape(arms, -1)
+    size = arms, arms * states, arms * states
+    lifted = (
+        jnp.tile(each[:, None, :, None] * same[:, None, None, :, None], (1, arms, 1, 1, 1))
+        for each in by_edge
+    )
+    return policy, *(each.reshape(size) for each in lifted)
