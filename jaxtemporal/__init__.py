@@ -1,11 +1,12 @@
 """Design and simulate A/B tests whose arms are Markov chains."""
 
-from . import designs, estimators, models
+from . import designs, estimators, models, objectives
 from ._status import SolveError, Status
 from .markov._files import load_model
 from .markov._fit import fit
 from .markov._model import Model, treatment_effect
 from .markov._poisson import PoissonSolution, fundamental_matrix, solve_poisson
+from .markov._posterior import posterior
 from .markov._tally import Tally
 from .optimal._constraints import Constraints
 from .optimal._control import OptimalControl, optimal_control
@@ -18,6 +19,8 @@ from .sweeps._compare import Comparison, compare, usual_candidates
 from .sweeps._sweep import sweep
 from .sweeps._table import Table
 from .tuning._exact import ExactError, exact_error
+from .tuning._power import detectable_effect, power, steps_needed
+from .tuning._tune import Tuned, tune
 
 __all__ = [
     "Comparison",
@@ -34,9 +37,11 @@ __all__ = [
     "Status",
     "Table",
     "Tally",
+    "Tuned",
     "asymptotic_variance",
     "compare",
     "designs",
+    "detectable_effect",
     "estimators",
     "exact_error",
     "fit",
@@ -44,13 +49,18 @@ __all__ = [
     "fundamental_matrix",
     "load_model",
     "models",
+    "objectives",
     "occupancy",
     "optimal_control",
     "optimal_design",
+    "posterior",
+    "power",
     "sample_path",
     "simulate",
     "solve_poisson",
+    "steps_needed",
     "sweep",
     "treatment_effect",
+    "tune",
     "usual_candidates",
 ]

@@ -1,13 +1,11 @@
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from enumeration import burnt_in, enumerate_runs, horvitz_thompson, moments
 from numpy.testing import assert_allclose
-from support import KEY, assert_mean, dense_chains, no_compilation
+from support import dense_chains
 
 import jaxtemporal as jt
-from jaxtemporal import designs, estimators, models
+from jaxtemporal import designs, estimators
 
 
 def tiny(arms=2, shift=0.0):

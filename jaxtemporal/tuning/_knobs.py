@@ -1,0 +1,161 @@
+"""The numbers in a design that can be tuned, as coordinates in which every value is valid."""
+
+import enum
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from ..designs import Bernoulli, Design, Markov, Switchback
+from ..estimators import Estimator, SampleAverage
+
+_PACKAGE = __name__.partition(".")[0]
+# Whole numbers are tuned as log(n + 4), in which a step of 1/4 is never less than one.
+_OFFSET = 4
+LATTICE = 0.25
+_LARGEST = 2e9
+
+
+class _Kind(enum.Enum):
+    FIXED = enum.auto()
+    REAL = enum.auto()
+    CHANCE = enum.auto()
+    CHANCES = enum.auto()
+    WINDOW = enum.auto()
+    BURN_IN = enum.auto()
+
+
+_LEAST = {_Kind.WINDOW: 1, _Kind.BURN_IN: 0}
+
+
+class Coordinates(NamedTuple):
+    """Log-odds and other reals; and for whole numbers, the logarithm of their change."""
+
+    reals: list[Array]
+    wholes: Float[Array, " k"]
+
+
+class Knobs(eqx.Module):
+    """A design, or any pytree that holds designs and estimators, taken apart."""
+
+    leaves: list[Any]
+    kinds: tuple[_Kind, ...] = eqx.field(static=True)
+    structure: Any = eqx.field(static=True)
+
+    def __init__(self, design: Any) -> None:
+        parts = jax.tree.leaves(design, is_leaf=lambda node: isinstance(node, Design | Estimator))
+        if not any(isinstance(part, Design | Estimator) for part in parts):
+            raise TypeError(
+                "design must be a design, such as designs.Markov(probabilities), or a pair of a "
+                f"design and an estimator, not {type(design).__name__}."
+            )
+        design = jax.tree.map(_spelled_out, design, is_leaf=_is_ours)
+        self.leaves, self.structure = jax.tree.flatten(design)
+        nodes = jax.tree.leaves(design, is_leaf=_is_ours)
+        self.kinds = tuple(kind for node in nodes for kind in _kinds(node))
+        if set(self.kinds) <= {_Kind.FIXED}:
+            names = " with ".join(type(part).__name__ for part in parts)
+            raise TypeError(
+                f"{names} is not differentiable: it has no chance, window or burn-in to tune. "
+                "Tune a Markov, Bernoulli or Switchback design."
+            )
+        self.leaves = [
+            leaf
+            if kind is _Kind.FIXED
+            else jnp.asarray(leaf, jnp.int32 if kind in _LEAST else None)
+            for leaf, kind in zip(self.leaves, self.kinds, strict=True)
+        ]
+
+    def origin(self) -> Coordinates:
+        """The design as it was given."""
+        encode = {
+            _Kind.REAL: lambda x: x,
+            _Kind.CHANCE: jax.scipy.special.logit,
+            _Kind.CHANCES: jnp.log,
+        }
+        reals = [
+            jnp.nan_to_num(encode[kind](leaf), posinf=_far(leaf), neginf=-_far(leaf))
+            for leaf, kind in zip(self.leaves, self.kinds, strict=True)
+            if kind in encode
+        ]
+        # Dropping weak types spares the optimiser's loop a change of type.
+        reals = [jnp.asarray(real, real.dtype) for real in reals]
+        return Coordinates(reals, jnp.zeros(len(self._wholes()[0]), float))
+
+    def bounded(self, point: Coordinates) -> Coordinates:
+        given, least = (each.astype(float) + _OFFSET for each in self._wholes())
+        return point._replace(
+            wholes=jnp.clip(point.wholes, jnp.log(least / given), jnp.log(_LARGEST / given))
+        )
+
+    def whole_numbers(self, wholes: Float[Array, " k"]) -> Int[Array, " k"]:
+        given, least = self._wholes()
+        change = (given.astype(float) + _OFFSET) * jnp.expm1(wholes)
+        return jnp.maximum(
+            given
+            + jnp.round(jnp.minimum(change, _LARGEST - given.astype(float))).astype(jnp.int32),
+            least,
+        )
+
+    def design(self, reals: list[Array], numbers: Any) -> Any:
+        """The design with these coordinates and whole numbers."""
+        next_real, next_number = iter(reals).__next__, iter(numbers).__next__
+
+        def decode(leaf: Any, kind: _Kind) -> Any:
+            if kind is _Kind.FIXED:
+                return leaf
+            if kind in _LEAST:
+                return next_number()
+            real = next_real()
+            if kind is _Kind.CHANCE:
+                return jax.nn.sigmoid(jnp.clip(real, -_far(real), _far(real)))
+            if kind is _Kind.CHANCES:
+                return jax.nn.softmax(
+                    jnp.maximum(real - real.max(axis=0, keepdims=True), -2 * _far(real)), axis=0
+                )
+            return real
+
+        return self.structure.unflatten(map(decode, self.leaves, self.kinds))
+
+    def _wholes(self) -> tuple[Int[Array, " k"], Int[Array, " k"]]:
+        """The whole numbers as given, and the least that each may be."""
+        pairs = [
+            (leaf, _LEAST[kind])
+            for leaf, kind in zip(self.leaves, self.kinds, strict=True)
+            if kind in _LEAST
+        ]
+        table = jnp.array(pairs, jnp.int32).reshape(-1, 2)
+        return table[:, 0], table[:, 1]
+
+
+def _far(like: Array) -> float:
+    """Log-odds at which a chance is still told apart from 1."""
+    return -0.8 * float(np.log(jnp.finfo(like.dtype).eps))
+
+
+def _is_ours(node: Any) -> bool:
+    return type(node).__module__.partition(".")[0] == _PACKAGE
+
+
+def _spelled_out(node: Any) -> Any:
+    """With an even coin in place of a default one, which has no number to tune."""
+    if type(node) is Bernoulli and node.probability is None:
+        return Bernoulli(0.5)
+    if type(node) is Switchback and node.order == "random" and node.probability is None:
+        return Switchback(node.window, probability=0.5)
+    return node
+
+
+def _kinds(node: Any) -> list[_Kind]:
+    leaves = jax.tree.leaves(node)
+    if type(node) is Switchback:
+        return [_Kind.WINDOW, *_kinds(node.coin)]
+    if type(node) is SampleAverage:
+        return [_Kind.BURN_IN]
+    if type(node) in (Markov, Bernoulli):
+        return [_Kind.CHANCES if leaf.ndim else _Kind.CHANCE for leaf in leaves]
+    real = not _is_ours(node) and eqx.is_inexact_array_like(node)
+    return [_Kind.REAL if real else _Kind.FIXED] * len(leaves)

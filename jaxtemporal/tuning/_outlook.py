@@ -1,0 +1,128 @@
+"""What an experiment's estimate and interval will be like, from formulas or from simulation."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.special import ndtr, ndtri
+from jaxtyping import Array
+
+from ..designs import Design
+from ..estimators import MLE, CycleAverage, Estimator, TallyEstimator
+from ..estimators._contract import CONFIDENCE
+from ..estimators._student import student_quantile
+from ..markov._model import Model, against_control, treatment_effect
+from ..simulation._simulate import Runs, simulate
+from ._exact import ExactError, exact_error
+from ._schedule import NoFormulaError, Schedule, as_schedule, settled_plan
+
+_REPLICATIONS = 4096
+# An average's interval rests on 20 to 40 batches.
+_BATCH_FREEDOM = 28
+
+
+class _Normal(NamedTuple):
+    """An error that is normal, and an interval of Student's kind that exists with some chance."""
+
+    bias: Array
+    deviation: Array
+    freedom: Array
+    usable: Array
+
+    @property
+    def margin(self) -> Array:
+        return (
+            self.deviation * student_quantile(jnp.full(2, 1e-9, self.bias.dtype), self.freedom)[0]
+        )
+
+    @property
+    def spread(self) -> Array:
+        """Of an end of the interval, which the noise in its length adds to."""
+        return jnp.sqrt(self.deviation**2 + self.margin**2 / (2 * self.freedom))
+
+    def power(self, effect: Array) -> Array:
+        lead = abs(effect) + jnp.where(effect < 0, -self.bias, self.bias) - self.margin
+        return self.usable * jnp.where(
+            self.spread > 0, ndtr(lead / self.spread), jnp.heaviside(lead, 0)
+        )
+
+    def detectable(self, power: Any) -> Array:
+        needed = ndtri(jnp.minimum(power / self.usable, 1))
+        return jnp.where(
+            needed < jnp.inf, abs(self.bias) + self.margin + needed * self.spread, jnp.inf
+        )
+
+    def width(self) -> Array:
+        """Twice the distance from the truth that 95% of estimates keep within, or the margin."""
+        shift = jnp.where(self.deviation > 0, abs(self.bias) / self.deviation, 0)
+        extra = lax.fori_loop(
+            0, 16, lambda _, z: (z + ndtri(CONFIDENCE + ndtr(-z - 2 * shift))) / 2, 0 * shift + 1.96
+        )
+        half = jnp.maximum(abs(self.bias) + extra * self.deviation, self.margin)
+        return jnp.where(self.usable >= CONFIDENCE, 2 * half, jnp.inf)
+
+
+class _Simulated(NamedTuple):
+    """The same from runs. One that failed finds nothing."""
+
+    errors: Array
+    margins: Array
+
+    @staticmethod
+    def of(runs: Runs, effect: Array) -> "_Simulated":
+        errors = runs.estimate - effect[None]
+        margins = jnp.where(jnp.isnan(errors), jnp.inf, (runs.upper - runs.lower) / 2)
+        return _Simulated(jnp.nan_to_num(errors), margins)
+
+    @property
+    def bias(self) -> Array:
+        return self.errors.mean(axis=0)
+
+    def power(self, effect: Array) -> Array:
+        lead = abs(effect)[None] + jnp.where(effect[None] < 0, -self.errors, self.errors)
+        return (lead > self.margins).mean(axis=0, dtype=self.errors.dtype)
+
+    def detectable(self, power: Any) -> Array:
+        return jnp.maximum(
+            *(_quantile(self.margins + sign * self.errors, power) for sign in (-1, 1))
+        )
+
+    def width(self) -> Array:
+        distances = jnp.where(self.margins < jnp.inf, abs(self.errors), jnp.inf)
+        return 2 * jnp.maximum(_quantile(distances, CONFIDENCE), _quantile(self.margins, 0.5))
+
+
+def _quantile(values: Array, share: Any) -> Array:
+    return jnp.quantile(values, share, axis=0, method="higher")
+
+
+def outlook(
+    model: Model, design: Design, estimator: Estimator | None, steps: Any, key: Array | None
+) -> _Normal | _Simulated:
+    estimator = MLE() if estimator is None else estimator
+    if key is not None:
+        runs = simulate(key, model, design, estimator, steps=steps, replications=_REPLICATIONS)
+        return _Simulated.of(runs, treatment_effect(model))
+    try:
+        error = exact_error(model, design, estimator, steps=steps)
+    except NoFormulaError as missing:
+        raise TypeError(f"{missing} Pass a key to do so.") from None
+    schedule = as_schedule(settled_plan(model, design, steps))
+    batched = not isinstance(estimator, TallyEstimator | CycleAverage)
+    return _normal(error, schedule, jnp.asarray(steps), batched)
+
+
+@jax.jit(static_argnums=3)
+def _normal(error: ExactError, schedule: Schedule, steps: Array, batched: bool) -> _Normal:
+    """Batches need two windows on each arm, and a fit needs one."""
+    dtype, arms = error.bias.dtype, len(schedule.policy)
+    windows = jnp.ceil(steps.astype(dtype) / schedule.width.astype(dtype))
+    if schedule.order == "alternating":
+        usable = (windows >= (1 + batched) * arms).astype(dtype)
+    else:
+        chances = schedule.policy.mean(axis=1)
+        too_few = (1 - chances) ** (windows - 1) * (1 - chances + batched * windows * chances)
+        usable = jnp.maximum(1 - against_control(too_few) - too_few[0], 0)
+    freedom = jnp.clip(windows - 2, 1, _BATCH_FREEDOM) if batched else jnp.asarray(jnp.inf, dtype)
+    return _Normal(error.bias, jnp.sqrt(error.variance), freedom, usable)

@@ -1,0 +1,66 @@
+"""The gradient of a simulated loss, by the score function.
+
+A run that drew arm a in state x D(a,x) times has score Σ D ∇log p, and the mean loss has gradient
+E[loss · score]. Taking the other runs' mean from each loss lowers its noise and adds no bias.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from .._status import no_derivative
+from ..designs import Design, Markov, Switchback
+from ..estimators import CycleAverage, Estimator, SampleAverage, TallyEstimator
+from ..markov._model import Model, treatment_effect
+from ..optimal._variance import normalised_policy
+from ..simulation._setup import make_plan
+from ..simulation._simulate import simulate
+
+
+def scored_mse(
+    key: Array, model: Model, design: Design, estimator: Estimator, *, steps: Array, **options: Any
+) -> Float[Array, ""]:
+    plan = make_plan(model, design, steps)
+    policy = normalised_policy(plan.policy)
+    if type(plan.design) not in (Markov, Switchback):
+        policy, _ = no_derivative(
+            (policy, plan.design),
+            f"The simulated error of {type(design).__name__}",
+            "Tune a Markov, Bernoulli or Switchback design.",
+        )
+    if _reads_chances(estimator):
+        policy = no_derivative(
+            policy,
+            f"The simulated error of {type(estimator).__name__}, which reads the chances,",
+            "Use objectives.mse.",
+        )
+    fixed = jax.tree.map(
+        lambda leaf: lax.stop_gradient(leaf) if isinstance(leaf, jax.Array) else leaf, plan.design
+    )
+    runs = simulate(key, model, fixed, estimator, steps=steps, **options)
+
+    effect = jnp.ravel(treatment_effect(model))
+    losses = ((runs.estimate.reshape(len(runs.status), -1) - effect[None]) ** 2).sum(axis=1)
+    losses = jnp.where(runs.status == 0, losses, jnp.maximum(jnp.nanmax(losses), (effect**2).sum()))
+    draws = runs.visits
+    if isinstance(plan.design, Switchback):
+        draws = -(
+            -draws.sum(axis=2, keepdims=True, dtype=draws.dtype) // jnp.int32(plan.design.window)
+        )
+        policy = policy[:, :1]
+    log_chances = jnp.log(jnp.where(policy > 0, policy, 1))
+    # Zero in value, with the score as its gradient.
+    scores = (
+        draws.astype(policy.dtype) * (log_chances - lax.stop_gradient(log_chances))[None]
+    ).sum(axis=(1, 2))
+    return losses.mean() + ((losses - losses.mean()) * scores).sum() / (len(losses) - 1)
+
+
+def _reads_chances(estimator: Estimator) -> bool:
+    """Whether the estimate of a given run moves with the chances, which the score would miss."""
+    if isinstance(estimator, TallyEstimator):
+        return False
+    return type(estimator) not in (SampleAverage, CycleAverage)
