@@ -62,7 +62,7 @@ class Limits(NamedTuple):
 def as_limits(
     constraints: Constraints, losses: Float[Array, "A S"], exploring: Array | None = None
 ) -> Limits:
-    """`exploring` has chances to add to the floor. They get at most half of the room under the cap."""
+    """`exploring` has chances to add to the floor, up to half of the room under the cap."""
     cap, floor, budget = _numbers(constraints, losses)
     treated, treatments = jnp.ones_like(losses).at[0].set(0), len(losses) - 1
     floors = jnp.full_like(losses, floor)

@@ -23,7 +23,7 @@ _MOST_POINTS = 10_000
 
 
 class Frontier(OptimalDesign):
-    """Optimal designs along a first axis, one for each budget. A failed one has a status and NaN."""
+    """Optimal designs along a first axis, one for each budget. One that failed is NaN."""
 
     def __repr__(self) -> str:
         if not is_eager(self) or self.variance.ndim != 1:

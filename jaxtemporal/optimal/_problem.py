@@ -90,7 +90,7 @@ class Problem(NamedTuple):
         return Point(policy, kappa, chain.at_root, visits, chain.status)
 
     def slopes(self, point: Point, barriers: Array) -> tuple[Array, Array, Metric]:
-        """How fast V falls with each true cell, and the barrier with each draw; and their metric."""
+        """How fast V falls with each true cell and the barrier with each draw, and the metric."""
         evidence, mass = self.evidence(point.kappa), point.kappa.sum(axis=0)
         pull, push = (self.root_weights / evidence) ** 2, barriers / point.kappa
         # XLA would turn two divisions into one by a product, which underflows.

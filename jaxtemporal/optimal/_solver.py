@@ -4,8 +4,8 @@ Weights span dozens of orders of magnitude and are often zero, so Euclidean step
 gradient of V plus a fading barrier, −Σ b log κ, is projected in the metric of its Hessian. The step
 moves the policy, whose occupancy is then recomputed: every iterate lies in K, tails too.
 
-For any prices c ≥ 0 with total λ, Cauchy–Schwarz gives V* ≥ (Σ √(wc))² / λ, the certificate. If λ is
-negative, no κ meets the limits.
+For any prices c ≥ 0 with total λ, Cauchy–Schwarz gives V* ≥ (Σ √(wc))² / λ, the certificate. If λ
+is negative, no κ meets the limits.
 
 Visits already made, `past`, turn V into Σ w/(past + κ), whose minimum is the best way to go on.
 """

@@ -1,9 +1,10 @@
 """The error of an estimator that averages rewards.
 
-With fixed divisors it is a weighted sum. With random ones it is replaced by its linear part: the sum
-of the rewards' distances from their usual mean, over the divisor's mean.
+With fixed divisors it is a weighted sum. With random ones it is replaced by its linear part: the
+sum of the rewards' distances from their usual mean, over the divisor's mean.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -12,32 +13,53 @@ from jaxtyping import Array, Float
 
 from .._arrays import matmul, ratio
 from .._status import Status, first_failure, require
-from ..markov._model import against_control
+from ..markov._model import Model, against_control, arm_transitions, by_edge, by_state
 from ..optimal._variance import mixed_chain
 from ._powers import iterate
-from ._schedule import Average, Schedule
+from ._schedule import Average, Schedule, remembering
 from ._sums import Draws, alternating_sum, drawn_sum, usual_law
-from ._windows import Row
+from ._windows import Row, lay_out
 
 
 def average_error(
-    row: Row,
-    schedule: Schedule,
-    average: Average,
-    law: Array,
-    gains: Float[Array, " A"],
-    steps: Array,
+    model: Model, stationary: Array, schedule: Schedule, average: Average, law: Array, steps: Array
 ) -> tuple[Array, Array, Array]:
-    """Each effect's bias and variance, and a status. The row's rewards are less each arm's gain."""
-    horizon, zeros = steps.astype(law.dtype), jnp.zeros_like(gains)
+    """Each effect's bias and variance, and a status."""
+    transitions, rewards = arm_transitions(model), by_edge(model.rewards)
+    # Rewards are measured from each arm's gain, found twice so that an offset costs no digits.
+    gains = jnp.zeros_like(stationary[:, 0])
+    for _ in range(2):
+        mean = jax.vmap(matmul)(stationary, by_state(transitions, rewards))
+        rewards, gains = rewards - mean[:, None, None], gains + mean
+    edges = [transitions, rewards, by_edge(model.reward_variance)]
+    if schedule.renewal is not None:
+        schedule, law, edges = remembering(schedule, law, edges)
+    row = lay_out(*edges, schedule=schedule, average=average, steps=steps)
     if schedule.order == "alternating":
-        divisors = _alternating_steps(row).astype(law.dtype)
-        errors = _for_each_effect(
-            lambda row: alternating_sum(row, law), row, divisors, zeros, horizon
-        )
-        return *errors, require((divisors > 0).all(), Status.NOT_IDENTIFIED)
+        bias, variance, identified = _alternating_error(row, law, steps)
+    else:
+        bias, variance, identified = _drawn_error(row, schedule.policy, average, law, gains, steps)
 
-    policy = schedule.policy
+    lag = jnp.int32(average.lag)
+    valid = (lag >= 0) & (row.back < average.memory)
+    if schedule.order == "minimax":
+        valid &= (lag <= schedule.width) & (row.count >= 0)
+    status = first_failure(
+        require(valid, Status.INVALID_INPUT), require(identified, Status.NOT_IDENTIFIED)
+    )
+    return bias, variance, status
+
+
+def _alternating_error(row: Row, law: Array, steps: Array) -> tuple[Array, Array, Array]:
+    divisors = _alternating_steps(row).astype(law.dtype)
+    total = functools.partial(alternating_sum, law=law)
+    bias, variance = _for_each_effect(total, row, divisors, jnp.zeros_like(divisors), steps)
+    return bias, variance, (divisors > 0).all()
+
+
+def _drawn_error(
+    row: Row, policy: Array, average: Average, law: Array, gains: Array, steps: Array
+) -> tuple[Array, Array, Array]:
     weights = ratio(jnp.ones_like(policy), policy) if average.weighted else jnp.ones_like(policy)
     draws = Draws(policy, policy * weights, policy * weights * weights)
     usual = usual_law(law, mixed_chain(row.regular.moves, policy), row.count)
@@ -46,26 +68,16 @@ def average_error(
     divisors = matmul(chances, counted)
     identified = (divisors > 0).all()
     if average.normalised:
-        kept = matmul(chances, row.lengths[1].astype(law.dtype))
-        centres = ratio(earnings.sum(axis=1), kept)
+        centres = ratio(earnings.sum(axis=1), matmul(chances, row.lengths[1].astype(law.dtype)))
     else:
         centres, divisors = -gains, jnp.full_like(gains, counted.sum())
         identified &= (policy > 0).all()
 
-    def total(row: Row) -> tuple[Array, Array]:
-        return drawn_sum(row, draws, law, usual, average.memory)
-
-    bias, variance = _for_each_effect(total, row, divisors, centres, horizon)
+    total = functools.partial(drawn_sum, draws=draws, law=law, usual=usual, memory=average.memory)
+    bias, variance = _for_each_effect(total, row, divisors, centres, steps)
     if average.normalised:
         variance *= _few_windows(matmul(policy, usual), row.count.astype(law.dtype))
-    lag_fits = row.back < average.memory
-    if schedule.order == "minimax":
-        lag_fits &= (jnp.int32(average.lag) <= schedule.width) & (row.count >= 0)
-    status = first_failure(
-        require(lag_fits, Status.INVALID_INPUT),
-        require(identified, Status.NOT_IDENTIFIED),
-    )
-    return bias, variance, status
+    return bias, variance, identified
 
 
 def _for_each_effect(
@@ -75,7 +87,7 @@ def _for_each_effect(
     centres: Array,
     steps: Array,
 ) -> tuple[Array, Array]:
-    arms = jnp.eye(len(centres), dtype=centres.dtype)
+    arms, steps = jnp.eye(len(centres), dtype=centres.dtype), steps.astype(centres.dtype)
 
     def error(contrast: Array) -> tuple[Array, Array]:
         mean, variance = total(row.paying(contrast * ratio(steps, divisors), -centres))

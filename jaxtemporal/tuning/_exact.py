@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from .._arrays import as_count, matmul
+from .._arrays import as_count
 from .._display import Printable
 from .._machine import jit_widely
 from .._status import (
@@ -23,15 +23,14 @@ from ..designs import Online, OnlineRegenerative, Oracle
 from ..designs._contract import Design
 from ..estimators import MLE, DifferencesInQ, Estimator
 from ..estimators._contract import check_estimator
-from ..markov._model import Model, arm_transitions, by_edge, by_state, check_model, solve_arms
+from ..markov._model import Model, arm_transitions, check_model, solve_arms
 from ..markov._validation import normalised
 from ..optimal._variance import normalised_policy
 from ..simulation._coverage import check_coverage
 from ..simulation._setup import as_law, stationary_laws
 from ._averages import average_error
 from ._occupancy import long_run_occupancy, mle_error, slope_error
-from ._schedule import Average, Schedule, as_average, as_schedule, remembering, settled_plan
-from ._windows import lay_out
+from ._schedule import Average, Schedule, as_average, as_schedule, settled_plan
 
 
 class ExactError(Printable):
@@ -98,31 +97,17 @@ def _exact_error(
     steps, policy = jnp.asarray(steps, jnp.int32), normalised_policy(schedule.policy)
     law = arms.stationary[0] if start is None else normalised(start[None])[0]
     schedule = dataclasses.replace(schedule, policy=policy)
-    transitions = arm_transitions(model)
-    # Rewards are measured from each arm's gain, found twice so that an offset costs no digits.
-    rewards, gains = by_edge(model.rewards), jnp.zeros_like(arms.gain)
-    for _ in range(2):
-        mean = jax.vmap(matmul)(arms.stationary, by_state(transitions, rewards))
-        rewards, gains = rewards - mean[:, None, None], gains + mean
-    edges = [transitions, rewards, by_edge(model.reward_variance)]
-    if schedule.renewal is not None:
-        law = (policy * law[None]).ravel()
-        lifted, *edges = remembering(schedule, *edges)
-        schedule = Schedule(lifted)
-
     if isinstance(reader, Average):
-        row = lay_out(*edges, schedule, reader, steps)
-        bias, variance, reached = average_error(row, schedule, reader, law, gains, steps)
-        reached = first_failure(require(reader.lag >= 0, Status.INVALID_INPUT), reached)
+        bias, variance, reached = average_error(
+            model, arms.stationary, schedule, reader, law, steps
+        )
         exact = settled & (schedule.order == "alternating" or not reader.normalised)
     else:
-        kappa, mixes = long_run_occupancy(edges[0], schedule, law)
-        kappa = kappa.reshape(model.num_arms, -1, model.num_states).sum(axis=1)
+        kappa, mixes = long_run_occupancy(arm_transitions(model), schedule, law)
         if isinstance(reader, MLE):
             bias, variance, reached = mle_error(arms, kappa, policy)
         else:
-            dense = Model(transitions, by_edge(model.rewards), by_edge(model.reward_variance))
-            bias, variance, reached = slope_error(dense, effect, kappa)
+            bias, variance, reached = slope_error(model, effect, kappa)
         variance, reached = variance / steps.astype(law.dtype), first_failure(mixes, reached)
         exact = jnp.bool_(False)
 

@@ -16,7 +16,7 @@ _PACKAGE = __name__.partition(".")[0]
 # Whole numbers are tuned as log(n + 4), in which a step of 1/4 is never less than one.
 _OFFSET = 4
 LATTICE = 0.25
-_LARGEST = 2e9
+LARGEST = 2e9
 
 
 class _Kind(enum.Enum):
@@ -52,9 +52,9 @@ class Knobs(eqx.Module):
                 "design must be a design, such as designs.Markov(probabilities), or a pair of a "
                 f"design and an estimator, not {type(design).__name__}."
             )
-        design = jax.tree.map(_spelled_out, design, is_leaf=_is_ours)
+        design = jax.tree.map(_spelled_out, design, is_leaf=is_ours)
         self.leaves, self.structure = jax.tree.flatten(design)
-        nodes = jax.tree.leaves(design, is_leaf=_is_ours)
+        nodes = jax.tree.leaves(design, is_leaf=is_ours)
         self.kinds = tuple(kind for node in nodes for kind in _kinds(node))
         if set(self.kinds) <= {_Kind.FIXED}:
             names = " with ".join(type(part).__name__ for part in parts)
@@ -83,22 +83,16 @@ class Knobs(eqx.Module):
         ]
         # Dropping weak types spares the optimiser's loop a change of type.
         reals = [jnp.asarray(real, real.dtype) for real in reals]
-        return Coordinates(reals, jnp.zeros(len(self._wholes()[0]), float))
+        return Coordinates(reals, jnp.zeros(len(self.given), float))
 
     def bounded(self, point: Coordinates) -> Coordinates:
-        given, least = (each.astype(float) + _OFFSET for each in self._wholes())
-        return point._replace(
-            wholes=jnp.clip(point.wholes, jnp.log(least / given), jnp.log(_LARGEST / given))
-        )
+        given, least = (each.astype(float) + _OFFSET for each in (self.given, self.least))
+        wholes = jnp.clip(point.wholes, jnp.log(least / given), jnp.log(LARGEST / given))
+        return point._replace(wholes=wholes)
 
     def whole_numbers(self, wholes: Float[Array, " k"]) -> Int[Array, " k"]:
-        given, least = self._wholes()
-        change = (given.astype(float) + _OFFSET) * jnp.expm1(wholes)
-        return jnp.maximum(
-            given
-            + jnp.round(jnp.minimum(change, _LARGEST - given.astype(float))).astype(jnp.int32),
-            least,
-        )
+        numbers = (self.given.astype(float) + _OFFSET) * jnp.exp(wholes) - _OFFSET
+        return jnp.maximum(jnp.round(jnp.minimum(numbers, LARGEST)).astype(jnp.int32), self.least)
 
     def design(self, reals: list[Array], numbers: Any) -> Any:
         """The design with these coordinates and whole numbers."""
@@ -120,15 +114,15 @@ class Knobs(eqx.Module):
 
         return self.structure.unflatten(map(decode, self.leaves, self.kinds))
 
-    def _wholes(self) -> tuple[Int[Array, " k"], Int[Array, " k"]]:
-        """The whole numbers as given, and the least that each may be."""
-        pairs = [
-            (leaf, _LEAST[kind])
-            for leaf, kind in zip(self.leaves, self.kinds, strict=True)
-            if kind in _LEAST
-        ]
-        table = jnp.array(pairs, jnp.int32).reshape(-1, 2)
-        return table[:, 0], table[:, 1]
+    @property
+    def given(self) -> Int[Array, " k"]:
+        """The whole numbers, as they came."""
+        pairs = zip(self.leaves, self.kinds, strict=True)
+        return jnp.array([leaf for leaf, kind in pairs if kind in _LEAST], jnp.int32)
+
+    @property
+    def least(self) -> Int[Array, " k"]:
+        return jnp.array([_LEAST[kind] for kind in self.kinds if kind in _LEAST], jnp.int32)
 
 
 def _far(like: Array) -> float:
@@ -136,8 +130,9 @@ def _far(like: Array) -> float:
     return -0.8 * float(np.log(jnp.finfo(like.dtype).eps))
 
 
-def _is_ours(node: Any) -> bool:
-    return type(node).__module__.partition(".")[0] == _PACKAGE
+def is_ours(thing: Any) -> bool:
+    """Whether a function, a class or an object's class is the package's."""
+    return getattr(thing, "__module__", "").partition(".")[0] == _PACKAGE
 
 
 def _spelled_out(node: Any) -> Any:
@@ -157,5 +152,5 @@ def _kinds(node: Any) -> list[_Kind]:
         return [_Kind.BURN_IN]
     if type(node) in (Markov, Bernoulli):
         return [_Kind.CHANCES if leaf.ndim else _Kind.CHANCE for leaf in leaves]
-    real = not _is_ours(node) and eqx.is_inexact_array_like(node)
+    real = not is_ours(node) and eqx.is_inexact_array_like(node)
     return [_Kind.REAL if real else _Kind.FIXED] * len(leaves)

@@ -16,11 +16,12 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from ._knobs import LATTICE, Coordinates, Knobs
+from ._knobs import LARGEST, LATTICE, Coordinates, Knobs
 
-# The final search scans each whole number across these spans of its logarithm, and then its neighbours.
-_SPANS = 3.0, 0.5, 0.1, 0.02
-_SCAN = 25
+# The last search scans each whole number's least values, where a chain's period would show; then
+# these spans of its logarithm; then its neighbours. Each scan has this many points on either side.
+_SPANS = 3.0, 0.4, 0.05
+_SCAN = 16
 
 
 class Landscape(eqx.Module):
@@ -64,33 +65,29 @@ class Landscape(eqx.Module):
         loss = (weights * jnp.where(known, losses, highest + abs(highest))).sum()
         return jnp.where(known[weights.argmax()], loss, jnp.nan)
 
-    @eqx.filter_jit
     def settle(self, point: Coordinates, key: Array) -> tuple[Int[Array, " k"], Array]:
         """The best whole numbers near the point, and the objective there."""
         knobs, count = self.knobs, len(point.wholes)
         if not count:
             return jnp.zeros(0, jnp.int32), self.at(point.reals, (), key)
-        offsets = jnp.linspace(-1, 1, _SCAN, dtype=point.wholes.dtype)
+        offsets = jnp.arange(-_SCAN, _SCAN + 1, dtype=jnp.int32)
 
-        def scan(carry: tuple, move: tuple[Array, Array]) -> tuple[tuple, None]:
-            (wholes, numbers, least), (axis, span) = carry, move
-            along = jnp.arange(count) == axis
-            # The shortest span still reaches every neighbour.
-            span = jnp.maximum(
-                span, jnp.where(span == 0, _SCAN / 2 / (numbers[axis].astype(float) + _SCAN), 0)
-            )
-            tried = wholes[None] + jnp.where(along[None], span * offsets[:, None], 0)
-            candidates = jax.vmap(knobs.whole_numbers)(tried)
+        def scan(carry: tuple[Array, Array], move: tuple[Array, Array]) -> tuple[tuple, None]:
+            (numbers, least), (axis, kind) = carry, move
+            spans = jnp.array(_SPANS, float)[:, None] * offsets.astype(float)[None] / _SCAN
+            scaled = jnp.minimum(numbers[axis].astype(float) * jnp.exp(spans), LARGEST)
+            tried = [offsets + _SCAN, *jnp.round(scaled).astype(jnp.int32), numbers[axis] + offsets]
+            along = (jnp.arange(count) == axis)[None]
+            candidates = jnp.where(along, jnp.stack(tried)[kind, :, None], numbers[None])
+            candidates = jnp.maximum(candidates, knobs.least[None])
             losses = lax.map(lambda numbers: self.at(point.reals, numbers, key), candidates)
             best = jnp.where(jnp.isfinite(losses), losses, jnp.inf).argmin()
-            found = (
-                knobs.bounded(point._replace(wholes=tried[best])).wholes,
-                candidates[best],
-                losses[best],
-            )
+            found = candidates[best], losses[best]
             return optax.tree.where(losses[best] < least, found, carry), None
 
-        wholes = jnp.round(point.wholes / LATTICE) * LATTICE
-        start = wholes, knobs.whole_numbers(wholes), jnp.asarray(jnp.inf, float)
-        spans, axes = np.meshgrid([*_SPANS, 0.0], range(count), indexing="ij")
-        return lax.scan(scan, start, (axes.ravel(), jnp.asarray(spans.ravel(), float)))[0][1:]
+        nearest = knobs.whole_numbers(jnp.round(point.wholes / LATTICE) * LATTICE)
+        # The scan of neighbours comes first too, so that the others must beat this very point.
+        kinds, axes = np.meshgrid([-1, *range(len(_SPANS) + 2)], range(count), indexing="ij")
+        return lax.scan(
+            scan, (nearest, jnp.asarray(jnp.inf, float)), (axes.ravel(), kinds.ravel())
+        )[0]

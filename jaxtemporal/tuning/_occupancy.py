@@ -1,4 +1,4 @@
-"""The error of an estimator that fits a model, at large n: it depends only on where time is spent."""
+"""The large-n error of an estimator that fits a model, which follows from where time is spent."""
 
 import functools
 
@@ -9,11 +9,11 @@ from jaxtyping import Array, Float
 from .._arrays import matmul
 from ..estimators._differences_in_q import slopes
 from ..markov._excursions import excursions
-from ..markov._model import Model
+from ..markov._model import Model, arm_transitions, by_edge
 from ..markov._poisson import PoissonSolution
 from ..optimal._variance import effect_variances, mixed_chain, reach_status
 from ._powers import chained, repeat, visits
-from ._schedule import Schedule
+from ._schedule import Schedule, remembering
 
 
 def long_run_occupancy(
@@ -21,6 +21,10 @@ def long_run_occupancy(
 ) -> tuple[Float[Array, "A S"], Array]:
     """The share of steps in each cell, and a status."""
     policy = schedule.policy
+    if schedule.renewal is not None:
+        schedule, law, (transitions,) = remembering(schedule, law, [transitions])
+        kappa, status = long_run_occupancy(transitions, schedule, law)
+        return kappa.reshape(len(policy), *policy.shape).sum(axis=1), status
     if schedule.window is None:
         chain = excursions(mixed_chain(transitions, policy))
         return policy * chain.stationary[None], chain.status
@@ -30,7 +34,7 @@ def long_run_occupancy(
     moves = jax.vmap(lambda step: repeat(chained, step, [window], [identity])[0])(transitions)
     alternates = schedule.order == "alternating"
     between = functools.reduce(chained, moves) if alternates else mixed_chain(moves, policy)
-    # Windows can split a periodic chain into classes. The faintest restart weighs them by the start.
+    # Windows can split a periodic chain into classes. A faint restart weighs them by the start.
     restart = float(jnp.finfo(law.dtype).eps) ** 3
     chain = excursions(between + restart * law[None])
     opening = policy * chain.stationary[None]
@@ -52,5 +56,6 @@ def mle_error(arms: PoissonSolution, kappa: Array, policy: Array) -> tuple[Array
 def slope_error(model: Model, effect: Array, kappa: Array) -> tuple[Array, Array, Array]:
     """The same for Differences-in-Q, from a run so long that no cell is thin."""
     steps = float(jnp.finfo(kappa.dtype).eps) ** -2
-    limit = slopes(model, kappa * steps)
+    edges = arm_transitions(model), by_edge(model.rewards), by_edge(model.reward_variance)
+    limit = slopes(Model(*edges), kappa * steps)
     return limit.estimate - effect, limit.standard_error**2 * steps, limit.status

@@ -2,24 +2,31 @@
 
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy.special import ndtr, ndtri
 from jaxtyping import Array
 
+from .._arrays import ratio
+from .._status import is_eager
 from ..designs import Design
 from ..estimators import MLE, CycleAverage, Estimator, TallyEstimator
 from ..estimators._contract import CONFIDENCE
 from ..estimators._student import student_quantile
-from ..markov._model import Model, against_control, treatment_effect
+from ..markov._model import Model, against_control, arm_transitions, treatment_effect
+from ..simulation._setup import stationary_laws
 from ..simulation._simulate import Runs, simulate
 from ._exact import ExactError, exact_error
+from ._occupancy import long_run_occupancy
 from ._schedule import NoFormulaError, Schedule, as_schedule, settled_plan
 
 _REPLICATIONS = 4096
 # An average's interval rests on 20 to 40 batches.
 _BATCH_FREEDOM = 28
+# A fit is near its limit once all but this share of each arm's time is in cells seen this often.
+_MOST_THIN, _ENOUGH_VISITS = 0.1, 20
 
 
 class _Normal(NamedTuple):
@@ -32,35 +39,36 @@ class _Normal(NamedTuple):
 
     @property
     def margin(self) -> Array:
-        return (
-            self.deviation * student_quantile(jnp.full(2, 1e-9, self.bias.dtype), self.freedom)[0]
-        )
+        many_clusters = jnp.full(2, 1e-9, self.bias.dtype)
+        return self.deviation * student_quantile(many_clusters, self.freedom)[0]
 
     @property
     def spread(self) -> Array:
         """Of an end of the interval, which the noise in its length adds to."""
-        return jnp.sqrt(self.deviation**2 + self.margin**2 / (2 * self.freedom))
+        squared = self.deviation**2 + self.margin**2 / (2 * self.freedom)
+        return jnp.sqrt(jnp.maximum(squared, jnp.finfo(squared.dtype).tiny))
 
+    @jax.jit
     def power(self, effect: Array) -> Array:
         lead = abs(effect) + jnp.where(effect < 0, -self.bias, self.bias) - self.margin
-        return self.usable * jnp.where(
-            self.spread > 0, ndtr(lead / self.spread), jnp.heaviside(lead, 0)
-        )
+        return self.usable * ndtr(lead / self.spread)
 
+    @jax.jit
     def detectable(self, power: Any) -> Array:
         needed = ndtri(jnp.minimum(power / self.usable, 1))
-        return jnp.where(
-            needed < jnp.inf, abs(self.bias) + self.margin + needed * self.spread, jnp.inf
-        )
+        return abs(self.bias) + self.margin + needed * self.spread
 
+    @jax.jit
     def width(self) -> Array:
         """Twice the distance from the truth that 95% of estimates keep within, or the margin."""
-        shift = jnp.where(self.deviation > 0, abs(self.bias) / self.deviation, 0)
-        extra = lax.fori_loop(
-            0, 16, lambda _, z: (z + ndtri(CONFIDENCE + ndtr(-z - 2 * shift))) / 2, 0 * shift + 1.96
-        )
-        half = jnp.maximum(abs(self.bias) + extra * self.deviation, self.margin)
-        return jnp.where(self.usable >= CONFIDENCE, 2 * half, jnp.inf)
+        shift = ratio(abs(self.bias), self.deviation)
+
+        def refine(_: Array, beyond: Array) -> Array:
+            return (beyond + ndtri(CONFIDENCE + ndtr(-beyond - 2 * shift))) / 2
+
+        beyond = lax.fori_loop(0, 16, refine, jnp.full_like(shift, 2))
+        half = jnp.maximum(abs(self.bias) + beyond * self.deviation, self.margin)
+        return jnp.where(self.usable < CONFIDENCE, jnp.inf, 2 * half)
 
 
 class _Simulated(NamedTuple):
@@ -109,20 +117,40 @@ def outlook(
     except NoFormulaError as missing:
         raise TypeError(f"{missing} Pass a key to do so.") from None
     schedule = as_schedule(settled_plan(model, design, steps))
+    if isinstance(estimator, TallyEstimator):
+        supported = _supports_fit(model, schedule, steps, isinstance(estimator, MLE))
+        if is_eager(supported) and not supported:
+            raise ValueError(
+                f"In {int(steps):,} steps the cells that the fit needs get too few visits for "
+                "large-n values to hold. Run for longer, or pass a key to simulate."
+            )
+        error = eqx.tree_at(
+            lambda error: error.bias, error, jnp.where(supported, error.bias, jnp.nan)
+        )
     batched = not isinstance(estimator, TallyEstimator | CycleAverage)
     return _normal(error, schedule, jnp.asarray(steps), batched)
+
+
+@jax.jit
+def _supports_fit(model: Model, schedule: Schedule, steps: Array, follows_arms: Array) -> Array:
+    """Whether the law that the estimator weighs cells by keeps to well-visited ones."""
+    laws = stationary_laws(model)[0]
+    kappa, _ = long_run_occupancy(arm_transitions(model), schedule, laws[0])
+    laws = jnp.where(follows_arms, laws, kappa.sum(axis=0, keepdims=True))
+    thin = jnp.exp(-jnp.asarray(steps, kappa.dtype) * kappa / _ENOUGH_VISITS)
+    return ((laws * thin).sum(axis=1) <= _MOST_THIN).all()
 
 
 @jax.jit(static_argnums=3)
 def _normal(error: ExactError, schedule: Schedule, steps: Array, batched: bool) -> _Normal:
     """Batches need two windows on each arm, and a fit needs one."""
     dtype, arms = error.bias.dtype, len(schedule.policy)
-    windows = jnp.ceil(steps.astype(dtype) / schedule.width.astype(dtype))
+    windows = jnp.floor(steps.astype(dtype) / schedule.width.astype(dtype))
     if schedule.order == "alternating":
         usable = (windows >= (1 + batched) * arms).astype(dtype)
     else:
         chances = schedule.policy.mean(axis=1)
-        too_few = (1 - chances) ** (windows - 1) * (1 - chances + batched * windows * chances)
+        too_few = (1 - chances) ** (windows - 1) * (1 - chances + int(batched) * windows * chances)
         usable = jnp.maximum(1 - against_control(too_few) - too_few[0], 0)
     freedom = jnp.clip(windows - 2, 1, _BATCH_FREEDOM) if batched else jnp.asarray(jnp.inf, dtype)
     return _Normal(error.bias, jnp.sqrt(error.variance), freedom, usable)

@@ -1,7 +1,7 @@
 """How long must an experiment run? Every answer counts the bias.
 
-Each function uses `exact_error` and a normal law, or with a key, 4,096 simulated runs. Simulate for a
-design that has no formula, or to check a run too short for large-n values.
+Each function uses `exact_error` and a normal law, or with a key, 4,096 simulated runs. Simulate
+for a design that has no formula, or to check a run too short for large-n values.
 """
 
 import math
@@ -100,8 +100,8 @@ def steps_needed(
     aim = f"a width of {width:g}" if power is None else f"a power of {power:.0%}"
     raise ValueError(
         f"No run of up to {most:,} steps reaches {aim}. At that length the bias is "
-        f"{format_numbers(last.bias)} and the width {format_numbers(last.width())}, for an effect of "
-        f"{format_numbers(effect)}. Longer windows, a burn-in or the MLE would lessen a bias."
+        f"{format_numbers(last.bias)} and the width {format_numbers(last.width())}, for an "
+        f"effect of {format_numbers(effect)}. Longer windows, a burn-in or the MLE lessen a bias."
     )
 
 

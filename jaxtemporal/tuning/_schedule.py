@@ -35,7 +35,7 @@ class Schedule(eqx.Module):
         policy: the table.
         window: the length of a window, or None for one step.
         renewal: the only state in which arms are drawn, if there is one.
-        order: "random", "alternating", or "minimax", whose first and last windows are twice as long.
+        order: "random", "alternating", or "minimax", whose first and last windows are longer.
     """
 
     policy: Float[Array, "A S"]
@@ -130,18 +130,17 @@ def as_average(estimator: Estimator, schedule: Schedule) -> Average:
     return Average(lag, streaks, weighted, normalised, memory)
 
 
-def remembering(schedule: Schedule, *by_edge: Array) -> tuple[Array, ...]:
-    """A regenerative design is Markov once the state includes the last arm.
-
-    Returns its policy on the states (last arm, state), and each array by edge on those states.
-    """
+def remembering(
+    schedule: Schedule, law: Array, by_edge: list[Array]
+) -> tuple[Schedule, Array, list[Array]]:
+    """A regenerative design as a Markov one, on the states (last arm, state)."""
     arms, states = schedule.policy.shape
-    same = jnp.eye(arms, dtype=schedule.policy.dtype)
+    same = jnp.eye(arms, dtype=law.dtype)
     renews = jax.nn.one_hot(schedule.renewal, states, dtype=bool)[None, None]
     policy = jnp.where(renews, schedule.policy[:, None], same[..., None]).reshape(arms, -1)
-    size = arms, arms * states, arms * states
-    lifted = (
-        jnp.tile(each[:, None, :, None] * same[:, None, None, :, None], (1, arms, 1, 1, 1))
-        for each in by_edge
-    )
-    return policy, *(each.reshape(size) for each in lifted)
+
+    def lift(values: Array) -> Array:
+        moved = (values[:, :, None] * same[:, None, :, None]).reshape(arms, states, -1)
+        return jnp.tile(moved, (1, arms, 1))
+
+    return Schedule(policy), (schedule.policy * law[None]).ravel(), list(map(lift, by_edge))

@@ -13,7 +13,8 @@ from jaxtyping import Array, Float
 
 from .._status import no_derivative
 from ..designs import Design, Markov, Switchback
-from ..estimators import CycleAverage, Estimator, SampleAverage, TallyEstimator
+from ..estimators import CycleAverage, Estimator, RunShape, SampleAverage, TallyEstimator
+from ..markov._block import BLOCK, Block
 from ..markov._model import Model, treatment_effect
 from ..optimal._variance import normalised_policy
 from ..simulation._setup import make_plan
@@ -31,7 +32,7 @@ def scored_mse(
             f"The simulated error of {type(design).__name__}",
             "Tune a Markov, Bernoulli or Switchback design.",
         )
-    if _reads_chances(estimator):
+    if _reads_chances(estimator, model):
         policy = no_derivative(
             policy,
             f"The simulated error of {type(estimator).__name__}, which reads the chances,",
@@ -59,8 +60,17 @@ def scored_mse(
     return losses.mean() + ((losses - losses.mean()) * scores).sum() / (len(losses) - 1)
 
 
-def _reads_chances(estimator: Estimator) -> bool:
-    """Whether the estimate of a given run moves with the chances, which the score would miss."""
-    if isinstance(estimator, TallyEstimator):
+def _reads_chances(estimator: Estimator, model: Model) -> bool:
+    """Whether the estimate of a given run may move with the chances, which the score would miss."""
+    if isinstance(estimator, TallyEstimator) or type(estimator) in (SampleAverage, CycleAverage):
         return False
-    return type(estimator) not in (SampleAverage, CycleAverage)
+    shape = RunShape(model.num_arms, model.num_states, model.rewards.dtype)
+    whole, real = jnp.zeros(BLOCK, jnp.int32), jnp.zeros(BLOCK, shape.dtype)
+
+    def read(propensity: Array) -> Any:
+        block = Block(whole, whole, whole, propensity, real, whole, whole, whole == 0)
+        return estimator.update(estimator.init(shape), block)
+
+    program = jax.make_jaxpr(read)(real).jaxpr
+    used = [*program.outvars, *(value for step in program.eqns for value in step.invars)]
+    return any(value is program.invars[0] for value in used)

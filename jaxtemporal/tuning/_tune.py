@@ -2,31 +2,29 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import lax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 from tqdm import tqdm
 
 from .._arrays import as_count
 from .._display import format_numbers, format_table
 from .._status import is_eager
 from ..simulation._setup import check_key
-from ._knobs import LATTICE, Coordinates, Knobs
+from ._descent import CHUNK, Search, begin, descend, has_slope_nearby
+from ._knobs import Knobs
 from ._landscape import Landscape
+from ._programs import runner
 
-_CHUNK = 25
 _ITERATIONS, _RANDOM_ITERATIONS = 10_000, 300
 # A start has finished when this many iterations improve it by less than this share.
 _PATIENCE, _LEAST_GAIN = 100, 1e-6
-_MOST_RETREATS = 20
 _MOST_STARTS = 4096
-_LOGARITHMIC_FALL = 1000
 
 
 class Tuned(eqx.Module):
@@ -53,18 +51,6 @@ class Tuned(eqx.Module):
         loss = f"{format_numbers(self.loss)}, from {began} in {len(self.history):,} iterations"
         names = " with ".join(type(part).__name__ for part in parts)
         return f"Tuned {names}\n{format_table([*rows, ('', 'loss', loss)], text_columns=3)}"
-
-
-class _Search(NamedTuple):
-    """One start. `sound` is the last point that had a value."""
-
-    point: Coordinates
-    state: optax.OptState
-    sound: Coordinates
-    retreats: Int[Array, ""]
-    best: Coordinates
-    least: Float[Array, ""]
-    unit: Float[Array, ""]
 
 
 def tune(
@@ -95,8 +81,8 @@ def tune(
         progress: whether to show a bar.
 
     >>> from jaxtemporal import designs, models, objectives
-    >>> objective, coin = objectives.variance(models.queue(10)), designs.Markov(np.full((2, 10), 0.5))
-    >>> print(f"{tune(objective, coin, optax.adam(0.1)).loss:.0f}")
+    >>> coin = designs.Markov(np.full((2, 10), 0.5))
+    >>> print(f"{tune(objectives.variance(models.queue(10)), coin, optax.adam(0.1)).loss:.0f}")
     914
     """
     if not callable(objective):
@@ -113,32 +99,41 @@ def tune(
     if key is None and (landscape.random or starts > 1):
         need = "A random objective" if landscape.random else "More than one start"
         raise ValueError(f"{need} needs a key, such as jax.random.key(0).")
-    # Without a key nothing random is used, and this one only fills its place.
+    # Without a key no result is random, and this one only fills its place.
     key = jax.random.key(0) if key is None else key
     check_key(key)
-    scatter, descend, finish = jax.random.split(key, 3)
+    scatter, draws, final_draw = jax.random.split(key, 3)
 
-    searches = _begin(landscape.knobs, optimizer, scatter, starts)
-    history, records = [], []
-    with tqdm(
-        total=iterations, unit="iteration", disable=not progress, delay=1, leave=False
-    ) as bar:
-        for done in range(0, iterations, _CHUNK):
-            span = jnp.array([done, iterations], jnp.int32)
-            searches, losses, slopes = _descend(landscape, optimizer, searches, descend, span)
-            history.append(np.asarray(losses)[: iterations - done])
-            _check_progress(landscape, searches, history[-1], np.asarray(slopes), done, finish)
+    run = runner(objective)
+    searches = run(begin, landscape.knobs, optimizer, scatter, starts)
+    losses, slopes, records = [], [], []
+    with tqdm(total=iterations, unit="iteration", disable=not progress, leave=False) as bar:
+        for done in range(0, iterations, CHUNK):
+            span = np.int32(done), np.int32(iterations)
+            searches, seen = run(descend, landscape, optimizer, searches, draws, *span)
+            loss, slope = (np.asarray(each)[: iterations - done] for each in seen)
+            losses.append(loss)
+            slopes.append(slope)
+            if np.any(searches.failed):
+                _explain_failure(
+                    landscape, searches, np.concatenate(losses), np.concatenate(slopes), final_draw
+                )
+            if done == 0 and not slope.any() and not run(has_slope_nearby, landscape, draws):
+                raise ValueError(
+                    "The objective is not differentiable in the design, or ignores it: its "
+                    "gradient is zero at the start and around it."
+                )
             records.append(np.asarray(searches.least))
             bar.set_postfix(loss=records[-1].min(), refresh=False)
-            bar.update(len(history[-1]))
+            bar.update(len(loss))
             if not landscape.random and _has_stalled(records):
                 break
 
     best = jax.tree.map(lambda leaf: leaf[records[-1].argmin()], searches.best)
-    numbers, loss = landscape.settle(best, finish)
-    losses = np.concatenate(history)
+    numbers, least = run(Landscape.settle, landscape, best, final_draw)
+    history = np.concatenate(losses)
     tuned = landscape.knobs.design(best.reals, numbers.tolist())
-    return Tuned(tuned, loss, jnp.asarray(losses if starts > 1 else losses[:, 0]))
+    return Tuned(tuned, least, jnp.asarray(history if starts > 1 else history[:, 0]))
 
 
 def _takes_key(objective: Callable[..., Array]) -> bool:
@@ -149,142 +144,30 @@ def _takes_key(objective: Callable[..., Array]) -> bool:
     return False
 
 
-@eqx.filter_jit
-def _begin(
-    knobs: Knobs, optimizer: optax.GradientTransformation, key: Array, starts: int
-) -> _Search:
-    origin = knobs.origin()
-
-    def begin(index: Array) -> _Search:
-        noise = optax.tree.random_like(jax.random.fold_in(key, index), origin)
-        point = optax.tree.where(index > 0, knobs.bounded(optax.tree.add(origin, noise)), origin)
-        unknown = jnp.asarray(jnp.inf, float)
-        return _Search(point, optimizer.init(point), origin, jnp.int32(0), point, unknown, unknown)
-
-    return jax.vmap(begin)(jnp.arange(starts))
-
-
-@eqx.filter_jit
-def _descend(
-    landscape: Landscape,
-    optimizer: optax.GradientTransformation,
-    searches: _Search,
-    key: Array,
-    span: Array,
-) -> tuple[_Search, Array, Array]:
-    """A chunk of iterations, with each one's objective and the largest entry of its gradient."""
-    update = optax.with_extra_args_support(optimizer).update
-    done, iterations = span
-
-    def step(now: _Search, iteration: Array) -> tuple[_Search, tuple[Array, Array]]:
-        draw = jax.random.fold_in(key, iteration)
-        loss, slope = jax.value_and_grad(landscape)(now.point, draw)
-        steepest = abs(
-            jnp.concatenate([leaf.ravel().astype(float) for leaf in jax.tree.leaves(slope)])
-        ).max()
-        unit = jnp.where(now.unit < jnp.inf, now.unit, _first_unit(loss))
-        value, rate = jax.value_and_grad(_rescaled)(loss, unit)
-        slope = jax.tree.map(lambda leaf: leaf * rate.astype(leaf.dtype), slope)
-
-        def value_fn(point: Coordinates) -> Array:
-            return _rescaled(landscape(point, draw), unit)
-
-        # optax mixes integers with floats.
-        with jax.numpy_dtype_promotion("standard"):
-            changes, state = update(slope, now.state, now.point, value=value, grad=slope, value_fn=value_fn)
-        point = landscape.knobs.bounded(optax.apply_updates(now.point, changes))
-        if landscape.random:
-            # The lowest of noisy values is luck, so the result is an average of the late points.
-            weight = jnp.minimum(8 / (iteration.astype(float) + 1), 1)
-            best, least = _towards(
-                (now.best, jnp.where(weight < 1, now.least, 0)), (now.point, loss), weight
-            )
-        else:
-            best, least = optax.tree.where(
-                loss < now.least, (now.point, loss), (now.best, now.least)
-            )
-        advanced = _Search(point, state, now.point, jnp.int32(0), best, least, unit)
-
-        # A new window or burn-in may be out of range. Any other NaN is the objective's fault.
-        wandered = (abs(now.point.wholes - now.sound.wholes) > LATTICE / 1e3).any()
-        retreats = jnp.where(wandered, now.retreats + 1, _MOST_RETREATS)
-        retreated = now._replace(point=_towards(now.point, now.sound, 0.5), retreats=retreats)
-        after = optax.tree.where(jnp.isfinite(loss) & jnp.isfinite(steepest), advanced, retreated)
-        active = (iteration < iterations) & (now.retreats < _MOST_RETREATS)
-        return optax.tree.where(active, after, now), (loss, steepest)
-
-    def all_starts(searches: _Search, iteration: Array) -> tuple[_Search, tuple[Array, Array]]:
-        return jax.vmap(step, (0, None))(searches, iteration)
-
-    searches, (losses, slopes) = lax.scan(
-        all_starts, searches, done + jnp.arange(_CHUNK, dtype=jnp.int32)
-    )
-    return searches, losses, slopes
-
-
-def _first_unit(loss: Array) -> Array:
-    return jnp.where(loss > 0, loss / _LOGARITHMIC_FALL, jnp.where(loss < 0, -loss, 1))
-
-
-def _rescaled(loss: Array, unit: Array) -> Array:
-    """A logarithm for a large loss, so that steps do not shrink as it falls; linear near zero."""
-    return jnp.arcsinh(loss / unit)
-
-
-def _towards(here: Any, there: Any, share: Any) -> Any:
-    return jax.tree.map(lambda a, b: a + jnp.asarray(share, a.dtype) * (b - a), here, there)
-
-
 def _has_stalled(records: list[np.ndarray]) -> bool:
-    chunks = _PATIENCE // _CHUNK
+    chunks = _PATIENCE // CHUNK
     if len(records) <= chunks:
         return False
     return bool((records[-1 - chunks] - records[-1] <= _LEAST_GAIN * abs(records[-1])).all())
 
 
-def _check_progress(
-    landscape: Landscape,
-    searches: _Search,
-    losses: np.ndarray,
-    slopes: np.ndarray,
-    done: int,
-    key: Array,
-) -> None:
-    """Name a NaN, or a gradient that is not there."""
-    failed = np.flatnonzero(np.asarray(searches.retreats) >= _MOST_RETREATS)
-    if failed.size:
-        start = failed[0]
-        point = jax.tree.map(lambda leaf: leaf[start], searches.point)
-        sound = np.flatnonzero(np.isfinite(losses[:, start] + slopes[: len(losses), start]))
-        iteration = done + (sound[-1] + 1 if sound.size else 0)
-        where = f"iteration {iteration}" if iteration else "the starting design"
-        where += f" of start {start}" if start else ""
-        try:
-            # Called plainly, the package's own functions name the cause.
-            loss = landscape.at(
-                point.reals, landscape.knobs.whole_numbers(point.wholes).tolist(), key
-            )
-        except ValueError as error:
-            raise ValueError(f"The objective is NaN at {where}. {error}") from error
-        if np.isfinite(loss) and np.isfinite(losses[-1, start]):
-            raise ValueError(
-                f"The objective is not differentiable at {where}: its gradient is NaN or infinite."
-            )
-        fault = "infinite" if np.isinf(loss) else "NaN"
+def _explain_failure(
+    landscape: Landscape, searches: Search, losses: np.ndarray, slopes: np.ndarray, key: Array
+) -> NoReturn:
+    start = int(np.argmax(searches.failed))
+    sound = np.flatnonzero(np.isfinite(losses[:, start] + slopes[:, start]))
+    iteration = sound[-1] + 1 if sound.size else 0
+    where = f"iteration {iteration}" if iteration else "the first design"
+    where += f" of start {start}" if start else ""
+    if np.isfinite(loss := losses[iteration, start]):
         raise ValueError(
-            f"The objective is {fault} at {where}."
-            + " A smaller learning rate may help." * bool(iteration)
+            f"The objective is not differentiable at {where}: its gradient is NaN or infinite."
         )
-    if done == 0 and not slopes.any() and not _has_slope_nearby(landscape, key):
-        raise ValueError(
-            "The objective is not differentiable in the design, or ignores it: its gradient is zero "
-            "at the start and around it."
-        )
-
-
-@eqx.filter_jit
-def _has_slope_nearby(landscape: Landscape, key: Array) -> Array:
-    origin = landscape.knobs.origin()
-    nearby = optax.tree.add_scale(origin, 0.1, optax.tree.random_like(key, origin))
-    slope = jax.grad(landscape)(landscape.knobs.bounded(nearby), key)
-    return jnp.stack([leaf.any() for leaf in jax.tree.leaves(slope)]).any()
+    fault = f"The objective is {'NaN' if np.isnan(loss) else 'infinite'} at {where}."
+    point = jax.tree.map(lambda leaf: leaf[start], searches.point)
+    try:
+        # Called plainly, the package's own functions name the cause.
+        landscape.at(point.reals, landscape.knobs.whole_numbers(point.wholes).tolist(), key)
+    except ValueError as error:
+        raise ValueError(f"{fault} {error}") from error
+    raise ValueError(f"{fault} A smaller learning rate may help." if iteration else fault)

@@ -80,6 +80,7 @@ def lay_out(
     transitions: Array,
     rewards: Array,
     noise: Array,
+    *,
     schedule: Schedule,
     average: Average,
     steps: Array,

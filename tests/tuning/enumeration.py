@@ -25,7 +25,7 @@ def enumerate_runs(model, law, policy, openings, steps, alternating=False):
 
 
 def moments(runs, weigh, arms):
-    """The mean and variance of each effect's estimate, given each step's weight in its arm's mean."""
+    """The mean and variance of each estimate, given each step's weight in its arm's mean."""
     mean, square = np.zeros((2, arms - 1))
     for chance, arm, window, drawn, paid, noise in runs:
         weights = weigh(arm, window, drawn)

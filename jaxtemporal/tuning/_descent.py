@@ -1,0 +1,125 @@
+"""The optimizer's iterations, for all starts at once."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from ._knobs import LATTICE, Coordinates, Knobs
+from ._landscape import Landscape
+
+CHUNK = 25
+_MOST_RETREATS = 20
+# A positive loss is taken on a logarithmic scale until it has fallen by this factor.
+_LOGARITHMIC_FALL = 1000
+
+
+class Search(NamedTuple):
+    """One start. `sound` is the last point that had a value, and `unit` scales the loss."""
+
+    point: Coordinates
+    state: optax.OptState
+    sound: Coordinates
+    retreats: Int[Array, ""]
+    best: Coordinates
+    least: Float[Array, ""]
+    unit: Float[Array, ""]
+
+    @property
+    def failed(self) -> Array:
+        return self.retreats >= _MOST_RETREATS
+
+
+def begin(knobs: Knobs, optimizer: optax.GradientTransformation, key: Array, starts: int) -> Search:
+    origin = knobs.origin()
+
+    def scatter(index: Array) -> Search:
+        noise = optax.tree.random_like(jax.random.fold_in(key, index), origin)
+        point = optax.tree.where(index > 0, knobs.bounded(optax.tree.add(origin, noise)), origin)
+        unknown = jnp.asarray(jnp.inf, float)
+        return Search(point, optimizer.init(point), origin, jnp.int32(0), point, unknown, unknown)
+
+    return jax.vmap(scatter)(jnp.arange(starts))
+
+
+def descend(
+    landscape: Landscape,
+    optimizer: optax.GradientTransformation,
+    searches: Search,
+    key: Array,
+    done: Array,
+    iterations: Array,
+) -> tuple[Search, tuple[Array, Array]]:
+    """A chunk of iterations, with each one's objective and the size of its gradient."""
+
+    def step(now: Search, iteration: Array) -> tuple[Search, tuple[Array, Array]]:
+        draw = jax.random.fold_in(key, iteration)
+        loss, slope = jax.value_and_grad(landscape)(now.point, draw)
+        steepness = sum(abs(leaf).sum().astype(loss.dtype) for leaf in jax.tree.leaves(slope))
+        advanced = _advance(landscape, optimizer, now, loss, slope, draw)
+        if landscape.random:
+            # The lowest of noisy values is luck, so the result is an average of the late points.
+            weight = jnp.minimum(8 / (iteration.astype(float) + 1), 1)
+            so_far = now.best, jnp.where(now.least < jnp.inf, now.least, loss)
+            best, least = _towards(so_far, (now.point, loss), weight)
+        else:
+            records = (now.point, loss), (now.best, now.least)
+            best, least = optax.tree.where(loss < now.least, *records)
+        advanced = advanced._replace(best=best, least=least)
+        after = optax.tree.where(jnp.isfinite(loss + steepness), advanced, _retreat(now))
+        active = (iteration < iterations) & ~now.failed
+        return optax.tree.where(active, after, now), (loss, jnp.asarray(steepness))
+
+    steps = done + jnp.arange(CHUNK, dtype=done.dtype)
+    if len(searches.least) > 1:
+        return lax.scan(jax.vmap(step, (0, None)), searches, steps)
+    # Outside `vmap`, a branch or a line search does only the work that it needs.
+    end, seen = lax.scan(step, jax.tree.map(lambda leaf: leaf[0], searches), steps)
+    return jax.tree.map(lambda leaf: leaf[None], end), jax.tree.map(lambda x: x[:, None], seen)
+
+
+def has_slope_nearby(landscape: Landscape, key: Array) -> Array:
+    origin = landscape.knobs.origin()
+    nearby = optax.tree.add_scale(origin, 0.1, optax.tree.random_like(key, origin))
+    slope = jax.grad(landscape)(landscape.knobs.bounded(nearby), key)
+    return jnp.stack([leaf.any() for leaf in jax.tree.leaves(slope)]).any()
+
+
+def _advance(
+    landscape: Landscape,
+    optimizer: optax.GradientTransformation,
+    now: Search,
+    loss: Array,
+    slope: Coordinates,
+    draw: Array,
+) -> Search:
+    first_unit = jnp.where(loss > 0, loss / _LOGARITHMIC_FALL, jnp.where(loss < 0, -loss, 1))
+    unit = jnp.where(now.unit < jnp.inf, now.unit, first_unit)
+
+    def rescaled(loss: Array) -> Array:
+        """A logarithm for a large loss, so that steps do not shrink as it falls."""
+        return jnp.arcsinh(loss / unit)
+
+    value, rate = jax.value_and_grad(rescaled)(loss)
+    slope = jax.tree.map(lambda leaf: leaf * rate.astype(leaf.dtype), slope)
+    extras = {"value": value, "grad": slope, "value_fn": lambda at: rescaled(landscape(at, draw))}
+    # optax mixes integers with floats.
+    with jax.numpy_dtype_promotion("standard"):
+        update = optax.with_extra_args_support(optimizer).update
+        changes, state = update(slope, now.state, now.point, **extras)
+    point = landscape.knobs.bounded(optax.apply_updates(now.point, changes))
+    return now._replace(point=point, state=state, sound=now.point, retreats=jnp.int32(0), unit=unit)
+
+
+def _retreat(now: Search) -> Search:
+    """A new window or burn-in may be out of range. Any other NaN is the objective's fault."""
+    wandered = (abs(now.point.wholes - now.sound.wholes) > LATTICE / 1000).any()
+    point = _towards(now.point, now.sound, jnp.where(wandered, 0.5, 0))
+    return now._replace(point=point, retreats=jnp.where(wandered, now.retreats + 1, _MOST_RETREATS))
+
+
+def _towards(here: Any, there: Any, share: Array) -> Any:
+    return jax.tree.map(lambda a, b: a + share.astype(a.dtype) * (b - a), here, there)
