@@ -19,7 +19,7 @@ from .._arrays import matmul
 from .._status import Status, require
 from ._batches import flat_vmap, map_in_tiles
 from ._elimination import expected_visits
-from ._lanes import diagonal, one_hot, vecmat
+from ._lanes import diagonal, matvec, one_hot, vecmat
 
 _MOST_ROOTS = 8
 
@@ -35,10 +35,36 @@ def excursions(transitions: Float[Array, "S S *lanes"], guess: Array | int = 0) 
     """Analyse a chain. A good guess at its most visited state saves a second elimination."""
     first_root = jnp.full(transitions.shape[2:], guess, jnp.int32)
     visits, at_root = _visits_and_root(transitions, first_root)
-    cycle = vecmat(at_root, visits)
+    cycle = _cycle(visits, at_root, transitions)
     leaked = _leak(cycle) * diagonal(visits).max(axis=0)
     status = require(leaked < jnp.finfo(cycle.dtype).eps, Status.SEVERAL_CLASSES)
     return Excursions(at_root, visits, cycle / cycle.sum(axis=0, keepdims=True), status)
+
+
+# The next two take the chain only for their derivatives, which then cost S², where dN costs S³.
+@jax.custom_jvp
+def until_root(visits: Array, at_root: Array, transitions: Array, values: Array) -> Array:
+    """N · values: from each state, their expected sum before the chain next enters the root."""
+    return matvec(visits, values)
+
+
+@until_root.defjvp
+def _until_root_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    visits, at_root = primals[:2]
+    sums = until_root(*primals)
+    return sums, matvec(visits, matvec(tangents[2], sums * (1 - at_root)) + tangents[3])
+
+
+@jax.custom_jvp
+def _cycle(visits: Array, at_root: Array, transitions: Array) -> Array:
+    return vecmat(at_root, visits)
+
+
+@_cycle.defjvp
+def _cycle_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    visits, at_root, _ = primals
+    cycle = _cycle(*primals)
+    return cycle, vecmat(vecmat(cycle, tangents[2]) * (1 - at_root), visits)
 
 
 def _leak(like: Array) -> float:

@@ -11,7 +11,7 @@ from .._arrays import as_numbers, as_rewards, float_dtype
 from .._display import Printable
 from .._status import Status, first_failure, has_failed, nan_on_failure, raise_on_failure, require
 from ._batches import over_chains
-from ._excursions import excursions
+from ._excursions import excursions, until_root
 from ._lanes import diagonal, dot, matvec, one_hot, row_sums, vecmat
 from ._validation import check_chains, normalised
 
@@ -105,7 +105,7 @@ def solve_chain(
     mean = by_state(rewards)
     gain = dot(stationary, mean)
     excess = mean - gain[None]
-    potential = matvec(visits, excess)
+    potential = until_root(visits, at_root, transitions, excess)
 
     outcomes = potential[None] + rewards if by_move else potential[None]
     expected = by_state(outcomes) if by_move else matvec(transitions, potential)
