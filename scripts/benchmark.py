@@ -1,20 +1,23 @@
 """Time jaxtemporal, and print Markdown tables. Times are the best of several warm runs, in turns.
 
-Name sections to run only those: memory, designs, sweeps, simulation, poisson, kappa, control.
-The last four need the `benchmark` extra.
+Name sections to run only those: memory, designs, sweeps, exact, tuning, and, with the `benchmark`
+extra, simulation, poisson, kappa, control, gradients, constraints.
 """
 
 import sys
 
 import designs_and_sweeps
+import differentiable
 import jax
 
 OWN = "memory", "designs", "sweeps"
 AGAINST_PEERS = "simulation", "poisson", "kappa", "control"
+DIFFERENTIABLE = "gradients", "exact", "constraints", "tuning"
+ALL = *OWN, *AGAINST_PEERS, *DIFFERENTIABLE
 
 if __name__ == "__main__":
-    sections = sys.argv[1:] or [*OWN, *AGAINST_PEERS]
-    if unknown := set(sections) - {*OWN, *AGAINST_PEERS}:
+    sections = sys.argv[1:] or ALL
+    if unknown := set(sections) - set(ALL):
         sys.exit(f"There is no section {unknown.pop()!r}.\n\n{__doc__}")
     for name in OWN:
         if name in sections:
@@ -23,4 +26,5 @@ if __name__ == "__main__":
         import against_peers
 
         against_peers.main(sections)
+    differentiable.main(sections)
     print(f"\nJAX {jax.__version__} on {jax.devices()[0].device_kind}")

@@ -1,3 +1,7 @@
+import os
+import tempfile
+from pathlib import Path
+
 import jax
 import pytest
 
@@ -11,3 +15,20 @@ def float32():
     """JAX's default precision, which most users have."""
     with jax.enable_x64(False):
         yield
+
+
+@pytest.fixture(autouse=True)
+def room_to_compile():
+    """Linux allows a process about 65,000 memory maps, and every compiled kernel takes some."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 45_000:
+        jax.clear_caches()
+
+
+def pytest_configure(config):
+    """Most of the suite's time is compiling, so workers and subprocesses share one fresh cache."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory()
+        config.add_cleanup(folder.cleanup)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = folder.name
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"

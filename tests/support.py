@@ -53,6 +53,24 @@ def textbook(chain, rewards):
     return law, potential, variance, fundamental
 
 
+def assert_derivative(function, at, step=1e-5, tolerance=1e-6):
+    """Both modes match central differences, for each array that the function returns."""
+    ahead, behind = (jax.tree.leaves(function(at + change)) for change in (step, -step))
+    weights = [np.random.default_rng(0).normal(size=each.shape) for each in ahead]
+
+    def weighted(x):
+        values = jax.tree.leaves(function(x))
+        return sum((value * weight).sum() for value, weight in zip(values, weights, strict=True))
+
+    forward, reverse = jax.jit(lambda x: (jax.jacfwd(function)(x), jax.grad(weighted)(x)))(at)
+    slopes = [(a - b) / (2 * step) for a, b in zip(ahead, behind, strict=True)]
+    for found, slope in zip(jax.tree.leaves(forward), slopes, strict=True):
+        np.testing.assert_allclose(found, slope, rtol=0, atol=tolerance * abs(slope).max() + 1e-10)
+    terms = [slope * weight for slope, weight in zip(slopes, weights, strict=True)]
+    size = sum(abs(term).sum() for term in terms)
+    np.testing.assert_allclose(reverse, sum(term.sum() for term in terms), 0, tolerance * size)
+
+
 def assert_mean(samples, expected, slack=0.0):
     """The samples' mean is within four and a half standard errors of what is expected."""
     samples = np.asarray(samples, float)

@@ -15,7 +15,7 @@ def code_blocks(page, language):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/api.md", "docs/extending.md", "docs/sweeps.md"]
+    "page", ["README.md", "docs/api.md", "docs/extending.md", "docs/sweeps.md", "docs/tuning.md"]
 )
 def test_examples_run(float32, page, capsys):
     exec("\n".join(code_blocks(page, "python")), {"__name__": __name__})

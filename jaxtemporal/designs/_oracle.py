@@ -145,7 +145,7 @@ def _explore_within(
 
     def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         halvings = carry[0]
-        found = solve_design(model, constraints, 1e-3, floor / 2**halvings)
+        found = solve_design(model, constraints, None, floor / 2**halvings)
         affordable = found.variance <= _DEAREST_EXPLORATION * best.variance
         policy = jnp.where(affordable, found.probabilities, best.probabilities)
         return halvings + 1, policy, ~affordable & (halvings < _MOST_HALVINGS)

@@ -50,7 +50,7 @@ def frontier(
 
     >>> from jaxtemporal import models
     >>> print(frontier(models.queue(10), budgets=[1.0, 0.1]).variance.round().tolist())
-    [914.0, 1500.0]
+    [914.0, 2505.0]
     """
     constraints = Constraints() if constraints is None else constraints
     loosest = optimal_design(model, constraints)

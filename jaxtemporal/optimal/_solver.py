@@ -84,7 +84,13 @@ def minimise(
             now.bound, _lower_bound(problem, multipliers, cost, pull * (1 - 2 * growth))
         )
         direction = move / point.policy
-        point, stalled = _search_line(problem, point, direction, barriers, multipliers.limits)
+        # A very short last step stays in K to rounding, which saves an elimination.
+        short = (abs(direction) < float(jnp.finfo(mass.dtype).eps) ** 0.25).all()
+        last = short & (_duality_gap(problem, kappa, bound) <= tolerance)
+        # Alone at its price, a cell would grow by (1 − 2z)^−½, whose next term often saves a step.
+        near = (abs(direction) < 0.3).all() & held_up.all() & ~short
+        direction += jnp.where(near, 1.5 * direction**2, 0)
+        point, stalled = _search_line(problem, point, direction, barriers, multipliers.limits, last)
         gap = _duality_gap(problem, point.kappa, bound)
         # Newton's error is the square of its step, and the barrier adds a bias.
         error = abs(move) * jnp.minimum(abs(direction), 1)
@@ -163,7 +169,12 @@ def _first_odds(problem: Problem) -> Float[Array, "A S"]:
 
 
 def _search_line(
-    problem: Problem, point: Point, direction: Array, barriers: Array, limit_prices: Array
+    problem: Problem,
+    point: Point,
+    direction: Array,
+    barriers: Array,
+    limit_prices: Array,
+    trusted: Array,
 ) -> tuple[Point, Array]:
     """Halve the step until the Lagrangian does not rise. Also says whether that failed."""
     eps = float(jnp.finfo(direction.dtype).eps)
@@ -184,7 +195,6 @@ def _search_line(
     def goes_on(carry: tuple[Point, Array, Array]) -> Array:
         return carry[2] & (carry[1] >= 2.0**-_MOST_HALVINGS)
 
-    # A very short step stays in K to rounding, which saves an elimination.
-    start = point.scaled(1 + direction), jnp.ones_like(ceiling), ~(abs(direction) < eps**0.25).all()
+    start = point.scaled(1 + direction), jnp.ones_like(ceiling), ~trusted
     trial, _, rose = lax.while_loop(goes_on, attempt, start)
     return trial, rose

@@ -1,6 +1,7 @@
 """Figures. Importing this package loads Matplotlib."""
 
 from ._comparison import comparison, estimates, policy
+from ._frontier import frontier
 from ._sweep import assignment, distribution, error_by_horizon, sweep
 
 __all__ = [
@@ -9,6 +10,7 @@ __all__ = [
     "distribution",
     "error_by_horizon",
     "estimates",
+    "frontier",
     "policy",
     "sweep",
 ]

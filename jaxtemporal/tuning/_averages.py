@@ -9,13 +9,14 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from .._arrays import matmul, ratio
 from .._status import Status, first_failure, require
 from ..markov._model import Model, against_control, arm_transitions, by_edge, by_state
 from ..optimal._variance import mixed_chain
-from ._powers import iterate
+from ._powers import greatest_in_batch, iterate
 from ._schedule import Average, Schedule, remembering
 from ._sums import Draws, alternating_sum, drawn_sum, usual_law
 from ._windows import Row, lay_out
@@ -41,9 +42,9 @@ def average_error(
         bias, variance, identified = _drawn_error(row, schedule.policy, average, law, gains, steps)
 
     lag = jnp.int32(average.lag)
-    valid = (lag >= 0) & (row.back < average.memory)
+    valid = (lag >= 0) & (row.back < average.memories[-1])
     if schedule.order == "minimax":
-        valid &= (lag <= schedule.width) & (row.count >= 0)
+        valid &= (lag <= schedule.width) & (row.regulars >= 0)
     status = first_failure(
         require(valid, Status.INVALID_INPUT), require(identified, Status.NOT_IDENTIFIED)
     )
@@ -62,8 +63,8 @@ def _drawn_error(
 ) -> tuple[Array, Array, Array]:
     weights = ratio(jnp.ones_like(policy), policy) if average.weighted else jnp.ones_like(policy)
     draws = Draws(policy, policy * weights, policy * weights * weights)
-    usual = usual_law(law, mixed_chain(row.regular.moves, policy), row.count)
-    chances, earnings = _chances_and_earnings(row, draws, usual, average.memory)
+    usual = usual_law(law, mixed_chain(row.regular.moves, policy), row.regulars)
+    chances, earnings = _chances_and_earnings(row, draws, usual, average.memories[-1])
     counted = _drawn_steps(row, average, steps).astype(law.dtype)
     divisors = matmul(chances, counted)
     identified = (divisors > 0).all()
@@ -73,10 +74,15 @@ def _drawn_error(
         centres, divisors = -gains, jnp.full_like(gains, counted.sum())
         identified &= (policy > 0).all()
 
-    total = functools.partial(drawn_sum, draws=draws, law=law, usual=usual, memory=average.memory)
+    def total(row: Row) -> tuple[Array, Array]:
+        # A long memory is slow, so it is used only if some element of a batch needs it.
+        sums = [functools.partial(drawn_sum, memory=each) for each in average.memories]
+        chosen = functools.partial(lax.switch, greatest_in_batch(row.back), sums)
+        return (jax.checkpoint(chosen) if len(sums) > 1 else chosen)(row, draws, law, usual)
+
     bias, variance = _for_each_effect(total, row, divisors, centres, steps)
     if average.normalised:
-        variance *= _few_windows(matmul(policy, usual), row.count.astype(law.dtype))
+        variance *= _few_windows(matmul(policy, usual), row.regulars.astype(law.dtype))
     return bias, variance, identified
 
 
@@ -99,8 +105,8 @@ def _for_each_effect(
 
 def _alternating_steps(row: Row) -> Array:
     """The late steps on each arm."""
-    arms = jnp.arange(len(row.regular.moves), dtype=row.count.dtype)
-    rounds, spare = jnp.divmod(row.count, len(arms))
+    arms = jnp.arange(len(row.regular.moves), dtype=row.regulars.dtype)
+    rounds, spare = jnp.divmod(row.regulars, len(arms))
     full = rounds + (arms < spare).astype(rounds.dtype)
     return full * row.lengths[1, 1] + jnp.where(arms == spare, row.lengths[2, 1], 0)
 
@@ -108,8 +114,8 @@ def _alternating_steps(row: Row) -> Array:
 def _drawn_steps(row: Row, average: Average, steps: Array) -> Array:
     """The early and the late steps that have enough of the run behind them."""
     first, regular, last = row.lengths[:, 1]
-    late = first + jnp.maximum(row.count - row.back, 0) * regular
-    late += jnp.where(row.count >= row.back, last, 0)
+    late = first + jnp.maximum(row.regulars - row.back, 0) * regular
+    late += jnp.where(row.regulars >= row.back, last, 0)
     early = jnp.maximum(steps - jnp.int32(average.lag), 0) - late if average.streaks else 0
     return jnp.stack([early, late])
 

@@ -71,7 +71,7 @@ def exact_error(
     >>> from jaxtemporal import designs, estimators, models
     >>> design, estimator = designs.Switchback(100, "alternating"), estimators.SampleAverage()
     >>> print(f"{exact_error(models.queue(), design, estimator).bias:.2f}")
-    -4.23
+    -4.22
     """
     estimator = MLE() if estimator is None else estimator
     check_estimator(estimator)

@@ -1,6 +1,7 @@
 """The numbers in a design that can be tuned, as coordinates in which every value is valid."""
 
 import enum
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -71,7 +72,7 @@ class Knobs(eqx.Module):
 
     def origin(self) -> Coordinates:
         """The design as it was given."""
-        encode = {
+        encode: dict[_Kind, Callable[[Array], Array]] = {
             _Kind.REAL: lambda x: x,
             _Kind.CHANCE: jax.scipy.special.logit,
             _Kind.CHANCES: jnp.log,

@@ -131,14 +131,14 @@ def iterate(
         return jax.jvp(run, primals[:2], tangents[:2])
 
     turns = jnp.minimum(turns, most).astype(jnp.int32)
-    return quickly(start, constants, turns, _greatest_in_batch(turns))
+    return quickly(start, constants, turns, greatest_in_batch(turns))
 
 
 @jax.custom_batching.custom_vmap
-def _greatest_in_batch(count: Array) -> Array:
+def greatest_in_batch(count: Array) -> Array:
     return count
 
 
-@_greatest_in_batch.def_vmap
+@greatest_in_batch.def_vmap
 def _(size: int, has_axes: list[bool], counts: Array) -> tuple[Array, bool]:
-    return _greatest_in_batch(counts.max()), False
+    return greatest_in_batch(counts.max()), False

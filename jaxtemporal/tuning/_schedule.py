@@ -56,14 +56,14 @@ class Average(eqx.Module):
         streaks: whether the lag carries over from earlier windows on the same arm.
         weighted: whether a reward is weighted by one over the chance of those windows.
         normalised: whether the divisor is the sum of the weights, rather than of the steps.
-        memory: at least the number of windows that a step can look back over.
+        memories: sizes to choose from, of at least the windows that a step can look back over.
     """
 
     lag: Any
     streaks: bool = eqx.field(static=True)
     weighted: bool = eqx.field(static=True)
     normalised: bool = eqx.field(static=True)
-    memory: int = eqx.field(static=True)
+    memories: tuple[int, ...] = eqx.field(static=True)
 
 
 def settled_plan(model: Model, design: Design, steps: Any) -> Plan:
@@ -127,7 +127,8 @@ def as_average(estimator: Estimator, schedule: Schedule) -> Average:
     if not streaks or schedule.order == "minimax":
         back = 1
     memory = next(size for size in (1, 7, MOST_WINDOWS_BACK) if back <= size)
-    return Average(lag, streaks, weighted, normalised, memory)
+    memories = (memory,) if known or memory == 1 else (1, memory)
+    return Average(lag, streaks, weighted, normalised, memories)
 
 
 def remembering(

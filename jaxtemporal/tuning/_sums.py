@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import lax
 from jaxtyping import Array, Float
 
@@ -52,10 +53,10 @@ def usual_law(law: Float[Array, " S"], moves: Array, count: Array) -> Float[Arra
 def alternating_sum(row: Row, law: Float[Array, " S"]) -> tuple[Array, Array]:
     """The mean and variance of the late parts' sum, when the arms take turns."""
     windows = [row.regular.late(arm) for arm in range(len(row.regular.moves))]
-    rounds, spare = jnp.divmod(row.count, len(windows))
+    rounds, spare = jnp.divmod(row.regulars, len(windows))
     end = row.last.late(spare)
     for arm in reversed(range(len(windows) - 1)):
-        end = _either(arm < spare, windows[arm].then(end), end)
+        end = optax.tree.where(arm < spare, windows[arm].then(end), end)
     one_round = functools.reduce(Moments.then, windows)
     usual = lax.stop_gradient(one_round)
     charge = matmul(usual_law(lax.stop_gradient(law), usual.moves, rounds), usual.mean)
@@ -83,24 +84,24 @@ def drawn_sum(row: Row, draws: Draws, law: Array, usual: Array, memory: int) -> 
         start = future, future.square, future.mean
         return iterate(step_back, start, (regular, rules, back), turns, 2 * memory + 1)
 
-    arms, ages = len(draws.policy), memory + 1
-    shapes = (1,), (1,), (arms, ages, 1), (arms, ages, 1), (arms, ages, ages, 1)
+    arms, slots = len(draws.policy), memory + 1
+    shapes = (1,), (1,), (arms, slots, 1), (arms, slots, 1), (arms, slots, slots, 1)
     ending = _one_window(
         _Future(*(jnp.zeros(each, law.dtype) for each in shapes)), row.last, *rules
     )
-    walked = jnp.minimum(row.count, 2 * back + 3)
+    walked = jnp.minimum(row.regulars, 2 * back + 3)
     near, previous_square, delayed = walk(ending, walked)
 
     # The map sends the mean k + 2 windows on, and the next square, to the square.
     own = near.square - matmul(moves, previous_square) - 2 * matmul(term.joint, delayed)
     end = Moments.nothing(jnp.ones_like(moves[:, :1]))
     end = end._replace(mean=term.mean + matmul(moves, delayed), square=near.square)
-    (far,) = repeat(Moments.then, term._replace(square=own), [row.count - walked], [end])
+    (far,) = repeat(Moments.then, term._replace(square=own), [row.regulars - walked], [end])
     caught_up = walk(near._replace(mean=far.mean), back + 1)[0]._replace(square=far.square)
-    run = _either(row.count > walked, caught_up, near)
+    run = optax.tree.where(row.regulars > walked, caught_up, near)
     if row.first is not None:
         run = _one_window(run, row.first, *rules)
-    windows = row.count + 1 + int(row.first is not None)
+    windows = row.regulars + 1 + int(row.first is not None)
     return _from_start(law, run.mean, run.square, charge * windows.astype(law.dtype))
 
 
@@ -153,7 +154,3 @@ def _one_window(
 def _from_start(law: Array, mean: Array, square: Array, charged: Array) -> tuple[Array, Array]:
     mean = matmul(law, mean)
     return mean + charged, jnp.maximum(matmul(law, square) - mean**2, 0)
-
-
-def _either(condition: Array, this: NamedTuple, that: NamedTuple) -> NamedTuple:
-    return jax.tree.map(lambda this, that: jnp.where(condition, this, that), this, that)

@@ -52,7 +52,7 @@ class Window(NamedTuple):
 
 
 class Row(NamedTuple):
-    """An optional first window, `count` regular ones, and a last, whose end states are lumped.
+    """An optional first window, some regular ones, and a last, whose end states are lumped.
 
     Attributes:
         back: the number of whole windows that a late step looks back over. An early step looks
@@ -63,17 +63,21 @@ class Row(NamedTuple):
     first: Window | None
     regular: Window
     last: Window
-    count: Int[Array, ""]
+    regulars: Int[Array, ""]
     back: Int[Array, ""]
     lengths: Int[Array, "3 2"]
 
     def paying(self, scales: Float[Array, " A"], shifts: Float[Array, " A"]) -> "Row":
         """With each reward R changed to scale · (R + shift)."""
-        first, regular, last = (
-            window and window.paying(scales, shifts[:, None] * steps.astype(shifts.dtype)[None])
-            for window, steps in zip(self[:3], self.lengths, strict=True)
+
+        def paid(window: Window, steps: Array) -> Window:
+            return window.paying(scales, shifts[:, None] * steps.astype(shifts.dtype)[None])
+
+        return self._replace(
+            first=None if self.first is None else paid(self.first, self.lengths[0]),
+            regular=paid(self.regular, self.lengths[1]),
+            last=paid(self.last, self.lengths[2]),
         )
-        return Row(first, regular, last, *self[3:])
 
 
 def lay_out(

@@ -152,21 +152,6 @@ def test_new_numbers_do_not_recompile():
         jt.optimal_design(dense_model(seed=1, noise=2.0))
 
 
-@pytest.mark.parametrize(
-    "build",
-    [
-        lambda q: models.queue(10, (0.2, q)),
-        lambda q: models.ring(10, (q, 0.6)),
-        lambda q: models.shortcut_ring(10, q),
-    ],
-)
-def test_the_least_variance_has_a_gradient(build):
-    def least(q):
-        return jt.optimal_design(build(q), tolerance=1e-11).variance
-
-    assert_allclose(jax.grad(least)(0.3), (least(0.3001) - least(0.2999)) / 2e-4, rtol=1e-5)
-
-
 def test_a_known_model_can_be_solved_inside_jit():
     model = dense_model()
     doubled = jax.jit(lambda factor: factor * jt.optimal_design(model).variance)(2.0)

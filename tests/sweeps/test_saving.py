@@ -124,3 +124,11 @@ def test_format_version_1_opens_whole(tmp_path, monkeypatch):
     for row, sample in zip(table, table.samples, strict=True):
         assert row["bias"] == pytest.approx(sample.estimates.mean() - (1.2 - 0.4))
         assert row["sd"] == pytest.approx(sample.estimates.std(ddof=1))
+
+
+def test_an_unused_option_leaves_a_saved_sweep_valid():
+    """These digests are from before the designs took constraints."""
+    assert digest(jt.designs.Oracle()).startswith("7bab94e71985921f")
+    assert digest(jt.designs.Online()).startswith("f1f79982ec8891f0")
+    capped = [jt.designs.Oracle(constraints=jt.Constraints(max_treated=cap)) for cap in (0.2, 0.3)]
+    assert len({digest(design) for design in [jt.designs.Oracle(), *capped]}) == 3

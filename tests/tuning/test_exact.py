@@ -1,11 +1,13 @@
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from enumeration import burnt_in, enumerate_runs, horvitz_thompson, moments
 from numpy.testing import assert_allclose
-from support import dense_chains
+from support import KEY, assert_derivative, assert_mean, dense_chains, no_compilation
 
 import jaxtemporal as jt
-from jaxtemporal import designs, estimators
+from jaxtemporal import designs, estimators, models
 
 
 def tiny(arms=2, shift=0.0):
@@ -60,3 +62,103 @@ def test_the_minimax_schedule_against_every_path(carryover, lag, steps):
     design, estimator = designs.OptimalSwitchback(carryover), estimators.HorvitzThompson(lag)
     inner = range(max(2 * carryover, 1), min(steps - 2 * carryover + 1, steps), max(carryover, 1))
     assert_enumerates(tiny(), design, estimator, steps, horvitz_thompson(lag), [0, *inner])
+
+
+@pytest.mark.parametrize(
+    ("design", "estimator", "exact"),
+    [
+        (designs.Switchback(37, "alternating"), estimators.SampleAverage(5), True),
+        (designs.Switchback(20, probability=0.4), estimators.HorvitzThompson(30), True),
+        (designs.Switchback(20, probability=0.4), estimators.SampleAverage(5), False),
+        (designs.Switchback(10), estimators.SampleAverage(15, "switch"), False),
+        (designs.Switchback(20, probability=0.4), estimators.MLE(), False),
+        (designs.Switchback(20, "alternating"), estimators.DifferencesInQ(), False),
+        (designs.Regenerative(), estimators.CycleAverage(), False),
+    ],
+)
+def test_against_the_simulator(design, estimator, exact):
+    model = models.queue(10)
+    error = jt.exact_error(model, design, estimator)
+    runs = jt.simulate(KEY, model, design, estimator)
+    errors = runs.estimate - jt.treatment_effect(model)
+    assert error.exact == exact and ("large-n" in str(error)) != exact
+    assert_mean(errors, error.bias)
+    assert_mean((errors - error.bias) ** 2, error.variance)
+
+
+def test_large_n_values_are_the_known_limits():
+    def scaled(design, estimator=None, build=models.queue):
+        model = build()
+        error = jt.exact_error(model, design, estimator, steps=2e9)
+        return error.bias + jt.treatment_effect(model), 2e9 * error.variance
+
+    assert_allclose(scaled(designs.Bernoulli())[1], 105258.611)
+    assert_allclose(scaled(designs.Switchback(1))[1], 105258.611)
+    assert_allclose(scaled(designs.Online())[1], 18088.9853, rtol=1e-3)
+    assert_allclose(scaled(designs.OnlineRegenerative())[1], 18420.617)
+    limit, _ = scaled(designs.Bernoulli(), estimators.SampleAverage(), models.two_state)
+    assert_allclose(limit, 15 / 4)
+
+
+def test_float32_keeps_its_digits_over_a_long_run_with_an_offset():
+    def error(dtype):
+        model = tiny()
+        rewards = np.round(8 * model.rewards) / 8 + 1e4
+        model = jt.Model(model.transitions.astype(dtype), rewards.astype(dtype), 0.5)
+        return jt.exact_error(model, designs.Switchback(7), estimators.SampleAverage(1), steps=2e9)
+
+    single, double = error(np.float32), error(np.float64)
+    assert single.mse.dtype == np.float32
+    assert_allclose([single.bias, single.variance], [double.bias, double.variance], rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("design", "estimator"),
+    [
+        (lambda p: designs.Switchback(3, probability=p), estimators.HorvitzThompson(2)),
+        (lambda p: designs.Switchback(3, "alternating"), estimators.SampleAverage(1)),
+        (lambda p: designs.Switchback(3, probability=p), estimators.MLE()),
+    ],
+)
+def test_derivatives_match_finite_differences(design, estimator):
+    def error(p):
+        return jt.exact_error(tiny(shift=p), design(p), estimator, steps=1000).mse
+
+    assert_derivative(error, 0.3)
+
+
+def test_windows_under_vmap_match_plain_calls_and_fail_alone():
+    def error(window, steps=5000):
+        design = designs.Switchback(window, "alternating")
+        return jt.exact_error(tiny(), design, estimators.SampleAverage(4), steps=steps)
+
+    batch = jax.vmap(error)(jnp.array([5, 300, 4, 0, 5000]))
+    assert_allclose(batch.mse[:2], [error(5).mse, error(300).mse])
+    assert batch.status.tolist() == [0, 0, 5, 1, 5] and np.isnan(batch.mse[2:]).all()
+    with no_compilation():
+        error(123_456, 2e9)
+
+
+class Lazy(designs.Bernoulli):
+    def decide(self, step, state):
+        return jnp.where(state == 0, designs.DRAW, designs.HOLD)
+
+
+def test_what_cannot_be_answered_is_named():
+    def error(design, estimator=None):
+        return jt.exact_error(tiny(), design, estimator, steps=100).mse
+
+    with pytest.raises(TypeError, match=r"no formula.*Lazy"):
+        error(Lazy())
+    with pytest.raises(ValueError, match="drops all of every window"):
+        error(designs.Switchback(5, "alternating"), estimators.SampleAverage(5))
+    with pytest.raises(ValueError, match="never visit all 2 arms"):
+        error(designs.Switchback(100, "alternating"), estimators.SampleAverage())
+    with pytest.raises(ValueError, match="drawn at random"):
+        error(designs.Switchback(5, "alternating"), estimators.HorvitzThompson(1))
+    with pytest.raises(ValueError, match="spans 50 windows"):
+        error(designs.Bernoulli(), estimators.HorvitzThompson(50))
+    with pytest.raises(TypeError, match="window, a whole number, is not differentiable"):
+        jax.grad(lambda window: error(designs.Switchback(window)))(5.0)
+    with pytest.raises(TypeError, match="simulation is not differentiable"):
+        jax.grad(lambda p: jt.simulate(KEY, tiny(), designs.Bernoulli(p)).estimate.sum())(0.5)
