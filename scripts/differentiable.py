@@ -50,7 +50,6 @@ def against_cvxpylayers(states=32):
     flows = kappa[0] + kappa[1] - kappa[0] @ chains[0] - kappa[1] @ chains[1]
     variance = cp.sum(cp.multiply(weights, cp.inv_pos(kappa)))
     problem = cp.Problem(cp.Minimize(variance), [cp.sum(kappa) == 2 * states, flows[1:] == 0])
-    layer = CvxpyLayer(problem, [weights, *chains], [kappa], solver="DIFFCP")
 
     def inputs(transitions, rewards):
         arms = jt.solve_poisson(transitions, rewards)
@@ -64,16 +63,19 @@ def against_cvxpylayers(states=32):
     jitted = jax.jit(plain)
     given, pull_back = jax.vjp(inputs, transitions, rewards)
     timers = {}
-    for solver in "SCS", "Clarabel":
-
-        def theirs(given, solver=solver):
-            (found,) = layer(*given, solver_args={"solve_method": solver})
-            return (direction * found).sum() / (2 * states)
-
-        slopes = zip(pull_back(jax.grad(theirs)(given)), jitted(transitions, rewards), strict=True)
+    for name, solver, prepare in (
+        ("Moreau, under `jit`", "MOREAU", jax.jit),
+        ("diffcp", "DIFFCP", None),
+    ):
+        layer = CvxpyLayer(problem, [weights, *chains], [kappa], solver=solver)
+        theirs = jax.grad(
+            lambda given, layer=layer: (direction * layer(*given)[0]).sum() / (2 * states)
+        )
+        theirs = prepare(theirs) if prepare else theirs
+        slopes = zip(pull_back(theirs(given)), jitted(transitions, rewards), strict=True)
         for found, expected in slopes:
             np.testing.assert_allclose(found, expected, atol=0.01 * abs(expected).max())
-        timers[solver] = lambda theirs=theirs: seconds(lambda: jax.grad(theirs)(given))
+        timers[name] = lambda theirs=theirs: seconds(lambda: theirs(given))
     inside, outside, *peers = best_of_each(
         lambda: seconds(lambda: jitted(transitions, rewards)),
         lambda: seconds(lambda: plain(transitions, rewards)),
@@ -139,7 +141,10 @@ def constrained(states):
     ours, theirs = best_of_each(
         lambda: seconds(lambda: jt.optimal_design(model, limits)), solver_time
     )
-    np.testing.assert_allclose(jt.optimal_design(model, limits).variance, problem.value, rtol=1e-4)
+    # Clarabel stops short on large models, so our answer is checked in its problem instead.
+    peer_value, kappa.value = problem.value, np.asarray(jt.optimal_design(model, limits).kappa)
+    assert max(np.max(rule.violation()) for rule in problem.constraints) < 1e-12
+    assert problem.objective.value <= peer_value * (1 + 1e-4)
     print_row(f"S = {states}", duration(theirs), duration(ours), f"{theirs / ours:.1f}×")
 
 

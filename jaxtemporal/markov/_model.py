@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from .._arrays import as_numbers, as_rewards, float_dtype
+from .._arrays import as_numbers, as_rewards, float_dtype, matmul
 from .._display import Printable
 from .._status import Status, first_failure, is_eager, nan_on_failure, raise_on_failure
 from ._lanes import cell_sums
@@ -84,11 +84,19 @@ def arm_transitions(model: Model) -> Float[Array, "A S S"]:
 
     An impossible move has no derivative, since opening it by ε can move a variance by √ε.
     """
+    return _normalised_arms(model.transitions)
 
-    def hold_zeros(transitions: Array) -> Array:
-        return jnp.where(transitions == 0, 0, transitions)
 
-    return hold_zeros(jax.vmap(normalised)(hold_zeros(model.transitions)))
+_normalised_arms = jax.custom_jvp(jax.vmap(normalised))
+
+
+@_normalised_arms.defjvp
+def _normalised_arms_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    rows, totals = _normalised_arms(*primals), cell_sums(*primals)[..., None]
+    change = jnp.where(rows == 0, 0, tangents[0]) / totals
+    # A product in place of a broadcast, whose transpose is a sum that XLA does not vectorise.
+    growth = matmul(cell_sums(change)[..., None], jnp.ones_like(rows[0, :1]))
+    return rows, jnp.where(rows == 0, 0, change - rows * growth)
 
 
 def by_edge(values: Array) -> Float[Array, "A S S"]:

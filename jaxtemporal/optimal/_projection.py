@@ -13,10 +13,12 @@ from jax import lax
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Float
 
-from .._arrays import matmul
+from .._arrays import add_up, matmul
 from ..markov._batches import in_small_batches
 from ..markov._lanes import cell_sums
 from ._metric import Metric
+
+_PIECE = 16
 
 
 class Multipliers(NamedTuple):
@@ -72,7 +74,7 @@ def project(
     columns = outflows * (1 - at_root[None, None]) + at_root[None, None]
     matrix, sizes = weighted(columns)
     moments = matmul(targets.T, matrix).T - imbalance / sizes
-    change, sound = _by_cholesky(matmul(matrix.T, matrix), moments)
+    change, sound = _by_cholesky(_gram(matrix), moments)
     change /= sizes
     quick = residuals + matmul(columns, change), change
 
@@ -99,6 +101,16 @@ def project(
 
     # Unlike `cond` under `vmap`, a loop does not run when no element of the batch needs it.
     return lax.while_loop(lambda carry: ~carry[0], carefully, (sound, quick))[1]
+
+
+def _gram(matrix: Array) -> Array:
+    """A small product goes in pieces, since sharing it among XLA's threads costs more than it."""
+    rows = len(matrix)
+    if rows <= _PIECE:
+        return add_up(row[:, None] * row[None] for row in matrix)
+    size = _PIECE if rows <= 4 * _PIECE else rows
+    pieces = (matrix[first : first + size] for first in range(0, rows, size))
+    return add_up(matmul(piece.T, piece) for piece in pieces)
 
 
 @in_small_batches

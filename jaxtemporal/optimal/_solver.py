@@ -1,8 +1,8 @@
 """Minimise V(κ) = Σ w/κ over K by scaled projected gradient, and certify the minimum.
 
 Weights span dozens of orders of magnitude and are often zero, so Euclidean steps stall. Here the
-gradient of V plus a fading barrier, −Σ b log κ, is projected in the metric of its Hessian. The step
-moves the policy, whose occupancy is then recomputed: every iterate lies in K, tails too.
+gradient of V plus a fading barrier, −Σ b log κ, is projected in the metric of its Hessian. A long
+step moves the policy, whose occupancy is then recomputed: every iterate lies in K, tails too.
 
 For any prices c ≥ 0 with total λ, Cauchy–Schwarz gives V* ≥ (Σ √(wc))² / λ, the certificate. If λ
 is negative, no κ meets the limits.
@@ -25,6 +25,9 @@ from ._projection import Multipliers, net_outflows, prices, project
 _MOST_STEPS = 150
 _MOST_HALVINGS = 16
 _MOST_STALLS = 5
+_MOST_UNCHECKED_STEPS = 5
+# A Newton step that changes no cell by more than this share is sure to descend.
+_TRUSTED_REACH = 0.3
 # The gap does not see the policy in rare states, so it gets up to this many more steps to settle.
 _MOST_REFINEMENTS = 12
 
@@ -53,6 +56,7 @@ def minimise(
     problem = problem.without_transients(point.at_root)
     chains, excesses = problem.chains, problem.excesses
     outflows = net_outflows(chains)
+    eps = float(jnp.finfo(chains.dtype).eps)
     weighted = (problem.root_weights > 0).any(axis=0)
 
     def step(now: Progress) -> Progress:
@@ -84,13 +88,15 @@ def minimise(
             now.bound, _lower_bound(problem, multipliers, cost, pull * (1 - 2 * growth))
         )
         direction = move / point.policy
-        # A very short last step stays in K to rounding, which saves an elimination.
-        short = (abs(direction) < float(jnp.finfo(mass.dtype).eps) ** 0.25).all()
-        last = short & (_duality_gap(problem, kappa, bound) <= tolerance)
-        # Alone at its price, a cell would grow by (1 − 2z)^−½, whose next term often saves a step.
-        near = (abs(direction) < 0.3).all() & held_up.all() & ~short
-        direction += jnp.where(near, 1.5 * direction**2, 0)
-        point, stalled = _search_line(problem, point, direction, barriers, multipliers.limits, last)
+        # A step that stays in K to rounding needs no elimination. Rounding must not pile up.
+        reach, moved = abs(direction).max(), kappa * (1 + direction)
+        imbalance = matmul(moved.ravel(), lax.collapse(outflows, 0, 2))
+        in_k = (abs(imbalance) <= 32 * eps * mass).all() & (now.steps < _MOST_UNCHECKED_STEPS)
+        last = (reach < eps**0.25) & (_duality_gap(problem, kappa, bound) <= tolerance)
+        trusted = last | (in_k & (reach < _TRUSTED_REACH))
+        point, stalled = _search_line(
+            problem, point, direction, barriers, multipliers.limits, trusted
+        )
         gap = _duality_gap(problem, point.kappa, bound)
         # Newton's error is the square of its step, and the barrier adds a bias.
         error = abs(move) * jnp.minimum(abs(direction), 1)
