@@ -108,3 +108,8 @@ def check_fields(module: Any) -> None:
                 f"{type(module).__name__}{jax.tree_util.keystr(path)} is {leaf!r}, not a number or "
                 "an array. Declare the field with equinox.field(static=True)."
             )
+
+
+def is_ours(thing: Any) -> bool:
+    """Whether a function, a class or an object's class is the package's, rather than a user's."""
+    return getattr(thing, "__module__", "").partition(".")[0] == __package__

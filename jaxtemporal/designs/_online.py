@@ -5,7 +5,6 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from .._arrays import as_nonnegative, as_scalar
@@ -14,36 +13,27 @@ from ..markov._fit import fit
 from ..markov._model import Model, arm_transitions, solve_arms
 from ..markov._tally import Tally
 from ..optimal._constraints import (
-    BUDGET,
-    CAP,
     Constraints,
-    as_limits,
     check_constraints,
     constraint_status,
     lost_rewards,
     with_floor,
 )
-from ..optimal._pricing import overruns
 from ..optimal._problem import Problem
 from ..optimal._solver import minimise
 from ..optimal._variance import root_weights
 from ._bernoulli import Bernoulli
+from ._constrained import replan
 from ._contract import Design
 from ._planning import exploring, next_refit
 
 # A fit is rough, and each solve starts from the last, so a few steps are enough.
 _MOST_STEPS = 4
-# The prices of constraints start afresh, and take longer.
-_MOST_CONSTRAINED_STEPS = 24
-_CONSTRAINED_GAP = 2e-3
-# An overrun is to be made up in this fraction of the run so far.
-_CATCH_UP = 1 / 4
 # The duality gap asked for is this many over the steps so far, so that κ converges as the fit does.
 _GAP_STEPS = 100
 # A plan must be reachable from where the run stands, this many times over.
 _RESTARTS = 16
 _EVEN_EXPLORATION = 0.1
-_LEAST_EXPLORATION = 0.02
 
 
 class Online(Design):
@@ -120,40 +110,10 @@ class Online(Design):
             best = minimise(problem, tolerance, probabilities, _MOST_STEPS)
             policy = with_floor(floor, best.point.policy)
         else:
-            losses, shares = lost_rewards(model, arms, effect), visits / steps
-            floor *= _affordable(self.constraints, floor * shares.sum(axis=0)[None], losses)
-            problem = problem._replace(limits=as_limits(self.constraints, losses, floor))
-            policy = _plan_within(problem, probabilities, shares)
+            losses = lost_rewards(model, arms, effect)
+            policy = replan(problem, self.constraints, losses, floor, probabilities, visits / steps)
         # A fit with nothing to go on leaves the table as it was.
         return jnp.where(jnp.isfinite(policy).all(), policy, probabilities)
-
-
-def _affordable(constraints: Constraints, explored: Array, losses: Array) -> Float[Array, ""]:
-    """The share of its exploration that a run can have for a quarter of the budget."""
-    cost = (explored * jnp.maximum(losses, 0)).sum()
-    return jnp.clip(jnp.fmin(constraints.max_lost_reward / 4 / cost, 1), _LEAST_EXPLORATION)
-
-
-def _plan_within(problem: Problem, policy: Array, shares: Array) -> Float[Array, "A S"]:
-    """The best policy within the limits, each tightened if the run has overrun it."""
-    assert problem.limits is not None
-    floor, costs, bounds = limits = problem.limits
-    spent = (shares[..., None] * costs).sum(axis=(0, 1))
-    least = jnp.stack([(floor * costs[..., CAP]).sum(axis=0).max(), -jnp.inf])
-    cut = jnp.minimum((spent - bounds) / _CATCH_UP, 0.75 * jnp.minimum(abs(bounds), bounds - least))
-    bounds -= jnp.where(spent > bounds, cut, 0)
-
-    def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        bounds = carry[0]
-        stretch = problem._replace(limits=limits._replace(bounds=bounds))
-        end = minimise(
-            stretch, jnp.asarray(_CONSTRAINED_GAP, bounds.dtype), policy, _MOST_CONSTRAINED_STEPS
-        )
-        overrun, size = overruns(stretch, end.point.kappa)
-        again = (overrun[CAP] > _CONSTRAINED_GAP * size[CAP]) & (bounds[BUDGET] < jnp.inf)
-        return bounds.at[BUDGET].set(jnp.inf), with_floor(floor, end.point.policy), again
-
-    return lax.while_loop(lambda carry: carry[2], attempt, (bounds, policy, jnp.bool_(True)))[1]
 
 
 def _restarting(transitions: Array, tally: Tally, steps: Array) -> Float[Array, "A S S"]:

@@ -4,17 +4,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from .._arrays import as_nonnegative, matmul
-from .._status import is_eager, no_derivative
+from .._status import is_eager
 from ..markov._excursions import excursions
 from ..markov._lanes import cell_sums
 from ..markov._model import Model, arm_transitions, check_model
 from ..optimal._constraints import Constraints, check_constraints, with_floor
-from ..optimal._design import OptimalDesign, optimal_design, solve_design
+from ..optimal._design import OptimalDesign, optimal_design
 from ..optimal._variance import mixed_chain
+from ._constrained import explore_within
 from ._contract import DRAW, Design
 from ._markov import Markov
 from ._planning import Planner, exploring, known_model
@@ -27,9 +27,6 @@ _STEERING_SHARE = 0.05
 _MOST_ROUNDS = 16
 # An arm is astray in a state that it would visit less often than this in a run of its own.
 _VISITS_AT_HOME = 10
-# Under constraints, exploration is halved until it adds at most this factor to the variance.
-_DEAREST_EXPLORATION = 1.25
-_MOST_HALVINGS = 10
 
 
 class Oracle(Planner):
@@ -114,7 +111,7 @@ def _make_safe(
     if constraints is None:
         policy = with_floor(floor, best.probabilities)
     else:
-        policy = _explore_within(model, best, constraints, floor)
+        policy = explore_within(model, best, constraints, floor)
         may_steer &= constraints.min_probability == 0
 
     # The mean time to reach each arm's busiest state, and the policy's, from where the run is.
@@ -133,22 +130,3 @@ def _make_safe(
     turns = round_length * (jnp.cumsum(by_arm) - by_arm)
     astray = is_slow & (stationary[:-1] * horizon < _VISITS_AT_HOME)
     return Steered(policy, jnp.int32(round_length), jnp.int32(turns), jnp.int32(holds), astray)
-
-
-def _explore_within(
-    model: Model, best: OptimalDesign, constraints: Constraints, floor: Array
-) -> Float[Array, "A S"]:
-    """Solve again with the exploration as a floor, so that the constraints pay for it."""
-    model, best, constraints, floor = no_derivative(
-        (model, best, constraints, floor), "An Oracle with constraints", "Use optimal_design."
-    )
-
-    def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        halvings = carry[0]
-        found = solve_design(model, constraints, None, floor / 2**halvings)
-        affordable = found.variance <= _DEAREST_EXPLORATION * best.variance
-        policy = jnp.where(affordable, found.probabilities, best.probabilities)
-        return halvings + 1, policy, ~affordable & (halvings < _MOST_HALVINGS)
-
-    start = jnp.zeros_like(best.variance), best.probabilities, best.status == 0
-    return lax.while_loop(lambda carry: carry[2], attempt, start)[1]

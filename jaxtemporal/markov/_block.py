@@ -1,6 +1,6 @@
 """A stretch of consecutive steps: what estimators read, from a simulator or a real system."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -31,6 +31,12 @@ class Block(NamedTuple):
     next_state: Int[Array, " T"]
     window: Int[Array, " T"]
     valid: Bool[Array, " T"]
+
+    @staticmethod
+    def placeholder(dtype: Any) -> "Block":
+        """A block to trace a user's code with."""
+        labels, numbers = jnp.zeros(BLOCK, jnp.int32), jnp.ones(BLOCK, dtype)
+        return Block(labels, labels, labels, numbers, numbers, labels, labels, labels == 0)
 
     def last(self, values: Array) -> Array:
         """The values at the last valid step."""

@@ -10,25 +10,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from .._arrays import is_ours
 from ..designs._contract import Design, StatefulDesign, adapts
 from ..estimators._contract import Estimator, RunShape
-from ..markov._block import BLOCK, Block
+from ..markov._block import Block
 from ..markov._tally import Tally
 
 
 def calls_lapack(design: Design, estimators: Sequence[Estimator], shape: RunShape) -> bool:
     """The package's own make only calls that are too small to be shared out."""
-    package = __name__.partition(".")[0]
     parts = [design, *estimators] if adapts(design) else estimators
-    foreign = [part for part in parts if type(part).__module__.partition(".")[0] != package]
+    foreign = [part for part in parts if not is_ours(part)]
     return bool(foreign) and "lapack_" in _exercise.lower(foreign, shape).as_text()
 
 
 @jax.jit(static_argnums=1)
 def _exercise(parts: list[Any], shape: RunShape) -> list[Any]:
     tally, table = Tally.empty(*shape), jnp.ones(shape[:2], shape.dtype)
-    labels, numbers = jnp.zeros(BLOCK, jnp.int32), jnp.ones(BLOCK, shape.dtype)
-    block = Block(labels, labels, labels, numbers, numbers, labels, labels, labels == 0)
+    block = Block.placeholder(shape.dtype)
 
     def exercise(part: Any) -> Any:
         if isinstance(part, Estimator):

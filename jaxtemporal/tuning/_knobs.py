@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from .._arrays import is_ours
 from ..designs import Bernoulli, Design, Markov, Switchback
 from ..estimators import Estimator, SampleAverage
 
-_PACKAGE = __name__.partition(".")[0]
 # Whole numbers are tuned as log(n + 4), in which a step of 1/4 is never less than one.
 _OFFSET = 4
 LATTICE = 0.25
@@ -129,11 +129,6 @@ class Knobs(eqx.Module):
 def _far(like: Array) -> float:
     """Log-odds at which a chance is still told apart from 1."""
     return -0.8 * float(np.log(jnp.finfo(like.dtype).eps))
-
-
-def is_ours(thing: Any) -> bool:
-    """Whether a function, a class or an object's class is the package's."""
-    return getattr(thing, "__module__", "").partition(".")[0] == _PACKAGE
 
 
 def _spelled_out(node: Any) -> Any:

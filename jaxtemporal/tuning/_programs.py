@@ -11,7 +11,7 @@ from typing import Any
 import equinox as eqx
 import jax
 
-from ._knobs import is_ours
+from .._arrays import is_ours
 
 
 def runner(objective: Any) -> Callable[..., Any]:

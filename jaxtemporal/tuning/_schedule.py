@@ -95,15 +95,11 @@ def as_schedule(plan: Plan) -> Schedule:
 
 
 def as_average(estimator: Estimator, schedule: Schedule) -> Average:
+    streaks, weighted, normalised = False, False, True
     if type(estimator) is CycleAverage:
-        lag, streaks, weighted, normalised = 0, False, False, True
+        lag = 0
     elif type(estimator) is SampleAverage:
-        lag, streaks, weighted, normalised = (
-            estimator.burn_in,
-            estimator.after == "switch",
-            False,
-            True,
-        )
+        lag, streaks = estimator.burn_in, estimator.after == "switch"
     elif type(estimator) is HorvitzThompson:
         lag, streaks, weighted, normalised = estimator.carryover, True, True, estimator.normalised
     else:

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._status import no_derivative
+from .._status import is_eager, no_derivative
 from ..designs import Design, Markov, Switchback
 from ..estimators import CycleAverage, Estimator, RunShape, SampleAverage, TallyEstimator
-from ..markov._block import BLOCK, Block
+from ..markov._block import Block
 from ..markov._model import Model, treatment_effect
 from ..optimal._variance import normalised_policy
 from ..simulation._setup import make_plan
@@ -38,25 +38,20 @@ def scored_mse(
             f"The simulated error of {type(estimator).__name__}, which reads the chances,",
             "Use objectives.mse.",
         )
-    fixed = jax.tree.map(
-        lambda leaf: lax.stop_gradient(leaf) if isinstance(leaf, jax.Array) else leaf, plan.design
-    )
+    fixed = jax.tree.map(lambda x: x if is_eager(x) else lax.stop_gradient(x), plan.design)
     runs = simulate(key, model, fixed, estimator, steps=steps, **options)
 
     effect = jnp.ravel(treatment_effect(model))
     losses = ((runs.estimate.reshape(len(runs.status), -1) - effect[None]) ** 2).sum(axis=1)
     losses = jnp.where(runs.status == 0, losses, jnp.maximum(jnp.nanmax(losses), (effect**2).sum()))
-    draws = runs.visits
+    draws = runs.visits.astype(policy.dtype)
     if isinstance(plan.design, Switchback):
-        draws = -(
-            -draws.sum(axis=2, keepdims=True, dtype=draws.dtype) // jnp.int32(plan.design.window)
-        )
-        policy = policy[:, :1]
+        window = jnp.asarray(plan.design.window, policy.dtype)
+        draws, policy = jnp.ceil(draws.sum(axis=2, keepdims=True) / window), policy[:, :1]
     log_chances = jnp.log(jnp.where(policy > 0, policy, 1))
     # Zero in value, with the score as its gradient.
-    scores = (
-        draws.astype(policy.dtype) * (log_chances - lax.stop_gradient(log_chances))[None]
-    ).sum(axis=(1, 2))
+    changes = log_chances - lax.stop_gradient(log_chances)
+    scores = (draws * changes[None]).sum(axis=(1, 2))
     return losses.mean() + ((losses - losses.mean()) * scores).sum() / (len(losses) - 1)
 
 
@@ -65,12 +60,11 @@ def _reads_chances(estimator: Estimator, model: Model) -> bool:
     if isinstance(estimator, TallyEstimator) or type(estimator) in (SampleAverage, CycleAverage):
         return False
     shape = RunShape(model.num_arms, model.num_states, model.rewards.dtype)
-    whole, real = jnp.zeros(BLOCK, jnp.int32), jnp.zeros(BLOCK, shape.dtype)
+    block = Block.placeholder(shape.dtype)
 
     def read(propensity: Array) -> Any:
-        block = Block(whole, whole, whole, propensity, real, whole, whole, whole == 0)
-        return estimator.update(estimator.init(shape), block)
+        return estimator.update(estimator.init(shape), block._replace(propensity=propensity))
 
-    program = jax.make_jaxpr(read)(real).jaxpr
+    program = jax.make_jaxpr(read)(block.propensity).jaxpr
     used = [*program.outvars, *(value for step in program.eqns for value in step.invars)]
     return any(value is program.invars[0] for value in used)

@@ -12,7 +12,6 @@ Every window is charged the terms' usual mean, so that a variance is no differen
 import functools
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
