@@ -68,11 +68,12 @@ def as_rewards(value: Any, dtype: np.dtype) -> Any:
 
 
 def as_count(value: Any, name: str, least: int = 1, most: int = 2_000_000_000) -> Any:
-    """A whole number within bounds, such as 100_000 or 1e5. A traced one passes unchecked."""
+    """A whole number within bounds, such as 100_000 or 1e5. A traced one that is not becomes −1."""
     if not is_eager(value):
-        return no_derivative(
-            value, f"{name}, a whole number,", "jaxtemporal.tune can tune windows and burn-ins."
-        )
+        remedy = "jaxtemporal.tune can tune windows and burn-ins."
+        real = no_derivative(value, f"{name}, a whole number,", remedy).astype(float)
+        valid = (real >= least) & (real <= float(most)) & (real == jnp.floor(real))
+        return jnp.where(valid, value.astype(jnp.int32), -1)
     try:
         count = operator.index(value)
     except TypeError:

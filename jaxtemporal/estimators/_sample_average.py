@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from .._arrays import as_count
+from .._status import Status, require
 from ..markov._block import Block, latest, previous
 from ._batches import Batches, compare_ratios
 from ._contract import Estimate, LaneEstimator, RunShape
@@ -61,4 +62,5 @@ class SampleAverage(LaneEstimator):
 
     def finish(self, accumulator: _Sums) -> Estimate:
         counts, totals = accumulator.batches.sums
-        return compare_ratios(totals, counts.astype(totals.dtype))
+        valid = require(self.burn_in >= 0, Status.INVALID_INPUT)
+        return compare_ratios(totals, counts.astype(totals.dtype)).unless(valid)

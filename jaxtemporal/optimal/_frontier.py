@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from .._arrays import as_count, as_numbers
 from .._display import format_numbers, format_status, format_table
-from .._status import is_eager
+from .._status import Status, has_failed, is_eager
 from ..markov._model import Model
 from ._constraints import Constraints
 from ._design import OptimalDesign, optimal_design, solve_design
@@ -18,7 +18,7 @@ from ._least_loss import check_budget, least_loss
 
 _POINTS = 12
 # The variance is infinite at the least loss, so the last point keeps this share of the way to it.
-_LAST_POINT = 0.03
+_LAST_POINT, _LAST_POINT_AT_WORST = 0.03, 0.9
 _MOST_POINTS = 10_000
 
 
@@ -34,7 +34,9 @@ class Frontier(OptimalDesign):
             (*map(format_numbers, (lost, variance)), f"{share:.1%}", format_status(status))
             for lost, variance, share, status in zip(*columns, strict=True)
         ]
-        return format_table([("lost reward", "variance", "treated", "status"), *rows], 0)
+        table = format_table([("lost reward", "variance", "treated", "status"), *rows], 0)
+        failures = set(self.status.tolist()) - {Status.OK}
+        return "\n".join([table, *(Status(code).advice for code in sorted(failures))])
 
 
 def frontier(
@@ -54,31 +56,37 @@ def frontier(
     """
     constraints = Constraints() if constraints is None else constraints
     loosest = optimal_design(model, constraints)
-    if budgets is None:
-        least = least_loss(model, constraints)
-        shares = np.geomspace(1, _LAST_POINT, _POINTS, dtype=least.dtype)
-        room = loosest.lost_reward - least
-        budgets = jnp.where(room > 0, least + room * shares, jnp.inf).at[0].set(jnp.inf)
-    else:
+    if budgets is not None:
         budgets = as_numbers(budgets, "budgets")
         if budgets.ndim != 1:
             raise ValueError(f"budgets must be a list of numbers, not of shape {budgets.shape}.")
         as_count(len(budgets), "The number of budgets", most=_MOST_POINTS)
         if is_eager(model, constraints, budgets):
             check_budget(model, _with_budget(constraints, np.min(budgets)))
-    budgets = jnp.asarray(budgets, loosest.variance.dtype)
+        return _solve_each(model, constraints, jnp.asarray(budgets, loosest.variance.dtype))
+
+    least, last = least_loss(model, constraints), _LAST_POINT
+    room = loosest.lost_reward - least
+    while True:
+        shares = np.geomspace(1, last, _POINTS, dtype=least.dtype)
+        budgets = jnp.where(room > 0, least + room * shares, jnp.inf).at[0].set(jnp.inf)
+        curve = _solve_each(model, constraints, budgets)
+        if not has_failed(curve.status) or last > _LAST_POINT_AT_WORST:
+            return curve
+        # Near the least loss float32 runs out of digits, so the points draw back from it.
+        last = float(shares[max(int(np.argmax(curve.status != 0)) - 1, 0)])
+
+
+def _solve_each(model: Model, constraints: Constraints, budgets: Array) -> Frontier:
+    def solve(budget: Any) -> OptimalDesign:
+        return solve_design(model, _with_budget(constraints, budget), None)
+
     budgets = jnp.minimum(budgets, constraints.max_lost_reward)
-    if is_eager(model, constraints, budgets):
-        # One at a time, they reuse the program that has just been compiled.
-        points = [
-            solve_design(model, _with_budget(constraints, each), None) for each in budgets.tolist()
-        ]
-        designs = jax.tree.map(lambda *leaves: jnp.asarray(np.stack(leaves)), *points)
-    else:
-        designs = lax.map(
-            lambda each: solve_design(model, _with_budget(constraints, each)), budgets
-        )
-    return Frontier(*jax.tree.leaves(designs))
+    if not is_eager(model, constraints, budgets):
+        return Frontier(*jax.tree.leaves(lax.map(solve, budgets)))
+    # One at a time, they reuse the program that has just been compiled.
+    points = [jax.tree.leaves(solve(budget)) for budget in budgets.tolist()]
+    return Frontier(*(jnp.asarray(np.stack(field)) for field in zip(*points, strict=True)))
 
 
 def _with_budget(constraints: Constraints, budget: Array | float) -> Constraints:

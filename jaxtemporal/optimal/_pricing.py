@@ -36,7 +36,7 @@ def reprice(problem: Problem, kappa: Array, prices: Array, falls: Array) -> Floa
     """The change d that minimises ½ d·Qd − d·overrun within its range, where Q is the response."""
     overrun, size = overruns(problem, kappa)
     # Aiming just inside a limit keeps rounding from crossing it.
-    overrun += 8 * jnp.finfo(size.dtype).eps * size - falls[:, 0]
+    overrun += jnp.finfo(size.dtype).eps * size - falls[:, 0]
     response, own = falls[:, 1:], jnp.diagonal(falls[:, 1:])
     reach = prices + ratio(problem.variance(kappa), size) / _PRICE_GROWTH
     lowest = jnp.maximum(-prices, reach / _PRICE_GROWTH - reach)

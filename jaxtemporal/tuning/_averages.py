@@ -10,11 +10,11 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from .._arrays import matmul, ratio
 from .._status import Status, first_failure, require
-from ..markov._model import Model, against_control, arm_transitions, by_edge, by_state
+from ..markov._model import Model, arm_transitions, by_edge, by_state
 from ..optimal._variance import mixed_chain
 from ._powers import greatest_in_batch, iterate
 from ._schedule import Average, Schedule, remembering
@@ -39,7 +39,7 @@ def average_error(
     if schedule.order == "alternating":
         bias, variance, identified = _alternating_error(row, law, steps)
     else:
-        bias, variance, identified = _drawn_error(row, schedule.policy, average, law, gains, steps)
+        bias, variance, identified = _drawn_error(row, schedule, average, law, gains, steps)
 
     lag = jnp.int32(average.lag)
     valid = (lag >= 0) & (row.back < average.memories[-1])
@@ -59,8 +59,9 @@ def _alternating_error(row: Row, law: Array, steps: Array) -> tuple[Array, Array
 
 
 def _drawn_error(
-    row: Row, policy: Array, average: Average, law: Array, gains: Array, steps: Array
+    row: Row, schedule: Schedule, average: Average, law: Array, gains: Array, steps: Array
 ) -> tuple[Array, Array, Array]:
+    policy = schedule.policy
     weights = ratio(jnp.ones_like(policy), policy) if average.weighted else jnp.ones_like(policy)
     draws = Draws(policy, policy * weights, policy * weights * weights)
     usual = usual_law(law, mixed_chain(row.regular.moves, policy), row.regulars)
@@ -82,7 +83,7 @@ def _drawn_error(
 
     bias, variance = _for_each_effect(total, row, divisors, centres, steps)
     if average.normalised:
-        variance *= _few_windows(matmul(policy, usual), row.regulars.astype(law.dtype))
+        variance *= schedule.few_windows(matmul(policy, usual), steps)
     return bias, variance, identified
 
 
@@ -131,10 +132,3 @@ def _chances_and_earnings(row: Row, draws: Draws, usual: Array, memory: int) -> 
     late = iterate(onward, draws.once * usual[None], constants, row.back, memory - 1)
     laws = jnp.stack([onward(late, None, constants), late], axis=1)
     return laws.sum(axis=2), (laws * row.regular.mean).sum(axis=2)
-
-
-def _few_windows(shares: Float[Array, " A"], windows: Array) -> Array:
-    """One over a binomial count exceeds one over its mean. This is the factor, to first order."""
-    inverse = ratio(jnp.ones_like(shares), shares)
-    excess = inverse * (inverse - 1) / jnp.maximum(windows, 1)
-    return 1 + (against_control(excess) + excess[0]) / (against_control(inverse) + inverse[0])

@@ -40,7 +40,15 @@ def begin(knobs: Knobs, optimizer: optax.GradientTransformation, key: Array, sta
         noise = optax.tree.random_like(jax.random.fold_in(key, index), origin)
         point = optax.tree.where(index > 0, knobs.bounded(optax.tree.add(origin, noise)), origin)
         unknown = jnp.asarray(jnp.inf, float)
-        return Search(point, optimizer.init(point), origin, jnp.int32(0), point, unknown, unknown)
+        return Search(
+            point,
+            _plain(optimizer, point).init(point),
+            origin,
+            jnp.int32(0),
+            point,
+            unknown,
+            unknown,
+        )
 
     return jax.vmap(scatter)(jnp.arange(starts))
 
@@ -108,10 +116,28 @@ def _advance(
     extras = {"value": value, "grad": slope, "value_fn": lambda at: rescaled(landscape(at, draw))}
     # optax mixes integers with floats.
     with jax.numpy_dtype_promotion("standard"):
-        update = optax.with_extra_args_support(optimizer).update
+        update = _plain(optimizer, now.point).update
         changes, state = update(slope, now.state, now.point, **extras)
     point = landscape.knobs.bounded(optax.apply_updates(now.point, changes))
     return now._replace(point=point, state=state, sound=now.point, retreats=jnp.int32(0), unit=unit)
+
+
+def _plain(
+    optimizer: optax.GradientTransformation, like: Coordinates
+) -> optax.GradientTransformationExtraArgs:
+    """`optax.lookahead` wants a second copy of the parameters, which here joins its state."""
+    paired = optax.LookaheadParams.init_synced
+    if not isinstance(jax.eval_shape(optimizer.init, paired(like)), optax.LookaheadState):
+        return optax.with_extra_args_support(optimizer)
+
+    def update(slope: Any, state: Any, point: Any, **_: Any) -> tuple[Any, Any]:
+        inner, slow = state
+        changes, inner = optimizer.update(slope, inner, optax.LookaheadParams(point, slow))
+        return changes.fast, (inner, optax.apply_updates(slow, changes.slow))
+
+    return optax.GradientTransformationExtraArgs(
+        lambda point: (optimizer.init(paired(point)), point), update
+    )
 
 
 def _retreat(now: Search) -> Search:

@@ -23,13 +23,13 @@ from ..designs import Online, OnlineRegenerative, Oracle
 from ..designs._contract import Design
 from ..estimators import MLE, DifferencesInQ, Estimator
 from ..estimators._contract import check_estimator
-from ..markov._model import Model, arm_transitions, check_model, solve_arms
+from ..markov._model import Model, check_model, solve_arms
 from ..markov._validation import normalised
 from ..optimal._variance import normalised_policy
 from ..simulation._coverage import check_coverage
 from ..simulation._setup import as_law, stationary_laws
 from ._averages import average_error
-from ._occupancy import long_run_occupancy, mle_error, slope_error
+from ._occupancy import fit_error
 from ._schedule import Average, Schedule, as_average, as_schedule, settled_plan
 
 
@@ -73,6 +73,12 @@ def exact_error(
     >>> print(f"{exact_error(models.queue(), design, estimator).bias:.2f}")
     -4.22
     """
+    return error_and_schedule(model, design, estimator, steps, start)[0]
+
+
+def error_and_schedule(
+    model: Model, design: Design, estimator: Estimator | None, steps: Any, start: Any = None
+) -> tuple[ExactError, Schedule]:
     estimator = MLE() if estimator is None else estimator
     check_estimator(estimator)
     check_model(model)
@@ -86,7 +92,7 @@ def exact_error(
     if has_failed(error.status):
         check_coverage(model, plan, estimator, steps, stationary_laws(model)[0])
         raise_on_failure(error.status, "The exact error")
-    return error
+    return error, schedule
 
 
 @jit_widely
@@ -98,21 +104,14 @@ def _exact_error(
     law = arms.stationary[0] if start is None else normalised(start[None])[0]
     schedule = dataclasses.replace(schedule, policy=policy)
     if isinstance(reader, Average):
-        bias, variance, reached = average_error(
-            model, arms.stationary, schedule, reader, law, steps
-        )
-        exact = settled & (schedule.order == "alternating" or not reader.normalised)
+        found = average_error(model, arms.stationary, schedule, reader, law, steps)
+        linear = schedule.order == "alternating" or not reader.normalised
     else:
-        kappa, mixes = long_run_occupancy(arm_transitions(model), schedule, law)
-        if isinstance(reader, MLE):
-            bias, variance, reached = mle_error(arms, kappa, policy)
-        else:
-            bias, variance, reached = slope_error(model, effect, kappa)
-        variance, reached = variance / steps.astype(law.dtype), first_failure(mixes, reached)
-        exact = jnp.bool_(False)
-
+        found, linear = fit_error(model, arms, effect, schedule, reader, law, steps), False
+    bias, variance, reached = found
     mse = bias**2 + variance
-    covered = steps > (model.num_arms - 1) * schedule.width
+    # A large-n value means nothing if most runs miss an arm.
+    covered = linear or (schedule.chance_of(1, steps) >= 0.5).all()
     valid = jnp.isfinite(policy).all() & jnp.isfinite(law).all() & (steps > 0)
     status = first_failure(
         require(valid, Status.INVALID_INPUT),
@@ -121,4 +120,4 @@ def _exact_error(
         reached,
         require(jnp.isfinite(mse).all(), Status.IMPRECISE),
     )
-    return ExactError(*nan_on_failure(status, (bias, variance, mse)), exact, status)
+    return ExactError(*nan_on_failure(status, (bias, variance, mse)), settled & linear, status)

@@ -29,6 +29,13 @@ class _Kind(enum.Enum):
     BURN_IN = enum.auto()
 
 
+_TUNABLE = Bernoulli, Markov, Switchback, SampleAverage
+_FIELDS = {
+    "probability": _Kind.CHANCES,
+    "probabilities": _Kind.CHANCES,
+    "window": _Kind.WINDOW,
+    "burn_in": _Kind.BURN_IN,
+}
 _LEAST = {_Kind.WINDOW: 1, _Kind.BURN_IN: 0}
 
 
@@ -55,8 +62,7 @@ class Knobs(eqx.Module):
             )
         design = jax.tree.map(_spelled_out, design, is_leaf=is_ours)
         self.leaves, self.structure = jax.tree.flatten(design)
-        nodes = jax.tree.leaves(design, is_leaf=is_ours)
-        self.kinds = tuple(kind for node in nodes for kind in _kinds(node))
+        self.kinds = tuple(_kinds(design))
         if set(self.kinds) <= {_Kind.FIXED}:
             names = " with ".join(type(part).__name__ for part in parts)
             raise TypeError(
@@ -141,12 +147,18 @@ def _spelled_out(node: Any) -> Any:
 
 
 def _kinds(node: Any) -> list[_Kind]:
-    leaves = jax.tree.leaves(node)
-    if type(node) is Switchback:
-        return [_Kind.WINDOW, *_kinds(node.coin)]
-    if type(node) is SampleAverage:
-        return [_Kind.BURN_IN]
-    if type(node) in (Markov, Bernoulli):
-        return [_Kind.CHANCES if leaf.ndim else _Kind.CHANCE for leaf in leaves]
-    real = not is_ours(node) and eqx.is_inexact_array_like(node)
-    return [_Kind.REAL if real else _Kind.FIXED] * len(leaves)
+    """One for each leaf. A subclass of ours keeps the bounds of the fields that it inherits."""
+    if not isinstance(node, _TUNABLE) and is_ours(node):
+        return [_Kind.FIXED] * len(jax.tree.leaves(node))
+    if node is None:
+        return []
+    if jax.tree_util.all_leaves([node]):
+        return [_Kind.REAL if eqx.is_inexact_array_like(node) else _Kind.FIXED]
+    kinds = []
+    for (key,), child in jax.tree.leaves_with_path(node, is_leaf=lambda part: part is not node):
+        kind = _FIELDS.get(key.name) if isinstance(node, _TUNABLE) else None
+        if kind is None or child is None:
+            kinds += _kinds(child)
+        else:
+            kinds.append(_Kind.CHANCE if kind is _Kind.CHANCES and not child.ndim else kind)
+    return kinds

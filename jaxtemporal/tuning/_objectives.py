@@ -1,5 +1,6 @@
 """Ready objectives for `tune`, on one model or over several."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ from .._arrays import as_count
 from .._status import is_eager
 from ..designs import Design
 from ..estimators import MLE, Estimator
-from ..markov._model import Model, check_model
+from ..markov._model import Model, by_edge, check_model
 from ._exact import exact_error
 from ._score import scored_mse
 
@@ -51,17 +52,16 @@ class RandomObjective(Objective):
         return self._over_models(design, key)
 
 
-def over_models(
-    loss: Callable[[Model, Any], Array], models: Any, *, worst: bool = False
-) -> Objective:
+def over_models(loss: Callable[..., Array], models: Any, *, worst: bool = False) -> Objective:
     """The mean of `loss(model, design)` over plausible models, or its worst.
 
     Args:
-        loss: returns one number.
+        loss: returns one number. A random one takes a key as its third argument.
         models: one model, a list of them, or a stack such as `posterior` gives.
         worst: whether to take the worst case.
     """
-    return Objective(loss, _stacked(models), bool(worst))
+    kind = RandomObjective if takes_key(loss, 2) else Objective
+    return kind(loss, _stacked(models), bool(worst))
 
 
 def variance(models: Any, *, worst: bool = False) -> Objective:
@@ -84,7 +84,7 @@ def mse(
     loss = eqx.Partial(
         _mse, estimator=estimator, steps=jnp.int32(as_count(steps, "steps")), start=start
     )
-    return over_models(loss, models, worst=worst)
+    return Objective(loss, _stacked(models), bool(worst))
 
 
 def simulated_mse(
@@ -109,6 +109,16 @@ def simulated_mse(
         start=start,
     )
     return RandomObjective(loss, _stacked(models), bool(worst))
+
+
+def takes_key(function: Callable[..., Any], others: int, has_key: bool = False) -> bool:
+    """Whether the function needs an argument after so many others, or accepts a key at hand."""
+    signature = inspect.signature(function)
+    try:
+        signature.bind(*[None] * others)
+    except TypeError:
+        return True
+    return has_key and list(signature.parameters)[others : others + 1] == ["key"]
 
 
 def _variance(model: Model, design: Design) -> Array:
@@ -144,7 +154,6 @@ def _stacked(models: Any) -> Model:
         )
     for model in models:
         check_model(model)
-    shapes = {tuple(leaf.shape for leaf in jax.tree.leaves(model)) for model in models}
-    if len(shapes) > 1:
-        raise ValueError("The models must have transitions, rewards and noise of the same shapes.")
-    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *models)
+    if len({model.transitions.shape for model in models}) > 1:
+        raise ValueError("The models must have the same numbers of arms and of states.")
+    return jax.tree.map(lambda *leaves: jnp.stack(list(map(by_edge, leaves))), *models)

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._arrays import matmul
+from .._status import first_failure
+from ..estimators import MLE, Estimator
 from ..estimators._differences_in_q import slopes
 from ..markov._excursions import excursions
 from ..markov._model import Model, arm_transitions, by_edge
@@ -47,14 +49,35 @@ def long_run_occupancy(
     return kappa / kappa.sum(), chain.status
 
 
-def mle_error(arms: PoissonSolution, kappa: Array, policy: Array) -> tuple[Array, Array, Array]:
-    """The bias, n times the variance, and a status."""
-    variance = effect_variances(arms, kappa)
-    return jnp.zeros_like(variance), variance, reach_status(arms, kappa, policy)
+def fit_error(
+    model: Model,
+    arms: PoissonSolution,
+    effect: Array,
+    schedule: Schedule,
+    estimator: Estimator,
+    law: Array,
+    steps: Array,
+) -> tuple[Array, Array, Array]:
+    """Each effect's bias and variance, and a status."""
+    kappa, mixes = long_run_occupancy(arm_transitions(model), schedule, law)
+    horizon = steps.astype(kappa.dtype)
+    if schedule.order == "alternating":
+        kappa *= (len(kappa) * schedule.turns(steps).astype(kappa.dtype) / horizon)[:, None]
+    if isinstance(estimator, MLE):
+        variance, reached = (
+            effect_variances(arms, kappa),
+            reach_status(arms, kappa, schedule.policy),
+        )
+        bias = jnp.zeros_like(variance)
+    else:
+        bias, variance, reached = _slope_error(model, effect, kappa)
+    if schedule.window is not None and schedule.order != "alternating":
+        variance *= schedule.few_windows(kappa.sum(axis=1), steps)
+    return bias, variance / horizon, first_failure(mixes, reached)
 
 
-def slope_error(model: Model, effect: Array, kappa: Array) -> tuple[Array, Array, Array]:
-    """The same for Differences-in-Q, from a run so long that no cell is thin."""
+def _slope_error(model: Model, effect: Array, kappa: Array) -> tuple[Array, Array, Array]:
+    """For Differences-in-Q, with n times the variance, from a run so long that no cell is thin."""
     steps = float(jnp.finfo(kappa.dtype).eps) ** -2
     edges = arm_transitions(model), by_edge(model.rewards), by_edge(model.reward_variance)
     limit = slopes(Model(*edges), kappa * steps)

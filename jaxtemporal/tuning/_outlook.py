@@ -15,12 +15,12 @@ from ..designs import Design
 from ..estimators import MLE, CycleAverage, Estimator, TallyEstimator
 from ..estimators._contract import CONFIDENCE
 from ..estimators._student import student_quantile
-from ..markov._model import Model, against_control, arm_transitions, treatment_effect
+from ..markov._model import Model, arm_transitions, treatment_effect
 from ..simulation._setup import stationary_laws
 from ..simulation._simulate import Runs, simulate
-from ._exact import ExactError, exact_error
+from ._exact import ExactError, error_and_schedule
 from ._occupancy import long_run_occupancy
-from ._schedule import NoFormulaError, Schedule, as_schedule, settled_plan
+from ._schedule import NoFormulaError, Schedule
 
 _REPLICATIONS = 4096
 # An average's interval rests on 20 to 40 batches.
@@ -113,10 +113,9 @@ def outlook(
         runs = simulate(key, model, design, estimator, steps=steps, replications=_REPLICATIONS)
         return _Simulated.of(runs, treatment_effect(model))
     try:
-        error = exact_error(model, design, estimator, steps=steps)
+        error, schedule = error_and_schedule(model, design, estimator, steps)
     except NoFormulaError as missing:
         raise TypeError(f"{missing} Pass a key to do so.") from None
-    schedule = as_schedule(settled_plan(model, design, steps))
     if isinstance(estimator, TallyEstimator):
         supported = _supports_fit(model, schedule, steps, isinstance(estimator, MLE))
         if is_eager(supported) and not supported:
@@ -128,7 +127,7 @@ def outlook(
             lambda error: error.bias, error, jnp.where(supported, error.bias, jnp.nan)
         )
     batched = not isinstance(estimator, TallyEstimator | CycleAverage)
-    return _normal(error, schedule, jnp.asarray(steps), batched)
+    return _normal(error, schedule, jnp.int32(steps), batched)
 
 
 @jax.jit
@@ -144,13 +143,9 @@ def _supports_fit(model: Model, schedule: Schedule, steps: Array, follows_arms: 
 @jax.jit(static_argnums=3)
 def _normal(error: ExactError, schedule: Schedule, steps: Array, batched: bool) -> _Normal:
     """Batches need two windows on each arm, and a fit needs one."""
-    dtype, arms = error.bias.dtype, len(schedule.policy)
-    windows = jnp.floor(steps.astype(dtype) / schedule.width.astype(dtype))
-    if schedule.order == "alternating":
-        usable = (windows >= (1 + batched) * arms).astype(dtype)
-    else:
-        chances = schedule.policy.mean(axis=1)
-        too_few = (1 - chances) ** (windows - 1) * (1 - chances + int(batched) * windows * chances)
-        usable = jnp.maximum(1 - against_control(too_few) - too_few[0], 0)
-    freedom = jnp.clip(windows - 2, 1, _BATCH_FREEDOM) if batched else jnp.asarray(jnp.inf, dtype)
+    windows = (steps // schedule.width).astype(error.bias.dtype)
+    freedom = (
+        jnp.clip(windows - 2, 1, _BATCH_FREEDOM) if batched else jnp.full_like(windows, jnp.inf)
+    )
+    usable = schedule.chance_of(2 if batched else 1, steps)
     return _Normal(error.bias, jnp.sqrt(error.variance), freedom, usable)

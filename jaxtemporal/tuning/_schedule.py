@@ -1,12 +1,13 @@
 """Designs and estimators in the few terms that the formulas need."""
 
-from typing import Any
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from .._arrays import ratio
 from .._status import is_eager
 from ..designs import Markov, Online, OnlineRegenerative, Oracle, Regenerative, Switchback
 from ..designs._contract import Design
@@ -15,7 +16,7 @@ from ..designs._oracle import Steered
 from ..designs._planning import known_model
 from ..designs._regenerative import Cycling
 from ..estimators import CycleAverage, Estimator, HorvitzThompson, SampleAverage
-from ..markov._model import Model
+from ..markov._model import Model, against_control
 from ..optimal._design import optimal_design
 from ..simulation._setup import Plan, make_plan
 
@@ -47,6 +48,34 @@ class Schedule(eqx.Module):
     def width(self) -> Int[Array, ""]:
         """The steps in a regular window."""
         return jnp.maximum(jnp.int32(1 if self.window is None else self.window), 1)
+
+    def turns(self, steps: Array) -> Int[Array, " A"]:
+        """The steps on each arm when they alternate."""
+        arms = jnp.arange(len(self.policy), dtype=jnp.int32)
+        windows, rest = jnp.divmod(steps, self.width)
+        rounds, spare = jnp.divmod(windows, len(arms))
+        return (rounds + jnp.int32(arms < spare)) * self.width + jnp.where(arms == spare, rest, 0)
+
+    def chance_of(self, least: Literal[1, 2], steps: Array) -> Array:
+        """For each effect, the chance that both of its arms get so many windows."""
+        if self.order == "alternating":
+            short = (self.turns(steps) <= (least - 1) * self.width).astype(self.policy.dtype)
+        else:
+            windows, chances = (
+                (steps // self.width).astype(self.policy.dtype),
+                self.policy.mean(axis=1),
+            )
+            short = (1 - chances) ** windows
+            short += (least - 1) * windows * chances * (1 - chances) ** jnp.maximum(windows - 1, 0)
+        return jnp.maximum(1 - against_control(short) - short[0], 0)
+
+    def few_windows(self, shares: Float[Array, " A"], steps: Array) -> Array:
+        """One over a binomial count exceeds one over its mean, by this factor to first order."""
+        inverse = ratio(jnp.ones_like(shares), shares)
+        excess = (
+            inverse * (inverse - 1) * self.width.astype(shares.dtype) / steps.astype(shares.dtype)
+        )
+        return 1 + (against_control(excess) + excess[0]) / (against_control(inverse) + inverse[0])
 
 
 class Average(eqx.Module):

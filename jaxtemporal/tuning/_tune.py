@@ -1,6 +1,5 @@
 """Improve a design by gradient, from many starts at once."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -19,6 +18,7 @@ from ..simulation._setup import check_key
 from ._descent import CHUNK, Search, begin, descend, has_slope_nearby
 from ._knobs import Knobs
 from ._landscape import Landscape
+from ._objectives import takes_key
 from ._programs import runner
 
 _ITERATIONS, _RANDOM_ITERATIONS = 10_000, 300
@@ -76,8 +76,8 @@ def tune(
         optimizer: any of optax's, such as `optax.adam(0.1)` or `optax.lbfgs()`.
         key: for a random objective, and for several starts.
         starts: the design given, and others scattered around it.
-        iterations: the most to take; it stops sooner if nothing improves. The default is 10,000,
-            or 300 for a random objective, which takes them all.
+        iterations: how many to take. By default it stops when nothing improves, or after 10,000;
+            a random objective gets 300.
         progress: whether to show a bar.
 
     >>> from jaxtemporal import designs, models, objectives
@@ -87,12 +87,13 @@ def tune(
     """
     if not callable(objective):
         raise TypeError(f"objective must be a function of a design, not {objective!r}.")
-    if not isinstance(optimizer, optax.GradientTransformation):
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer must be optax's, such as optax.adam(0.1), not {optimizer!r}.")
     if not is_eager(objective, design, key):
         raise TypeError("tune runs its own loop, and cannot be called under jit, vmap or grad.")
-    landscape = Landscape(objective, Knobs(design), _takes_key(objective))
+    landscape = Landscape(objective, Knobs(design), takes_key(objective, 1, key is not None))
     starts = as_count(starts, "starts", most=_MOST_STARTS)
+    may_stop = iterations is None and not landscape.random
     if iterations is None:
         iterations = _RANDOM_ITERATIONS if landscape.random else _ITERATIONS
     iterations = as_count(iterations, "iterations", most=10_000_000)
@@ -126,7 +127,7 @@ def tune(
             records.append(np.asarray(searches.least))
             bar.set_postfix(loss=records[-1].min(), refresh=False)
             bar.update(len(loss))
-            if not landscape.random and _has_stalled(records):
+            if may_stop and _has_stalled(records):
                 break
 
     best = jax.tree.map(lambda leaf: leaf[records[-1].argmin()], searches.best)
@@ -134,14 +135,6 @@ def tune(
     history = np.concatenate(losses)
     tuned = landscape.knobs.design(best.reals, numbers.tolist())
     return Tuned(tuned, least, jnp.asarray(history if starts > 1 else history[:, 0]))
-
-
-def _takes_key(objective: Callable[..., Array]) -> bool:
-    try:
-        inspect.signature(objective).bind(None)
-    except TypeError:
-        return True
-    return False
 
 
 def _has_stalled(records: list[np.ndarray]) -> bool:

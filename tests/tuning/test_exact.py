@@ -132,9 +132,9 @@ def test_windows_under_vmap_match_plain_calls_and_fail_alone():
         design = designs.Switchback(window, "alternating")
         return jt.exact_error(tiny(), design, estimators.SampleAverage(4), steps=steps)
 
-    batch = jax.vmap(error)(jnp.array([5, 300, 4, 0, 5000]))
+    batch = jax.vmap(error)(jnp.array([5, 300, 4, 0, 5000, 10.5, 2**32 + 5]))
     assert_allclose(batch.mse[:2], [error(5).mse, error(300).mse])
-    assert batch.status.tolist() == [0, 0, 5, 1, 5] and np.isnan(batch.mse[2:]).all()
+    assert batch.status.tolist() == [0, 0, 5, 1, 5, 1, 1] and np.isnan(batch.mse[2:]).all()
     with no_compilation():
         error(123_456, 2e9)
 
@@ -154,6 +154,8 @@ def test_what_cannot_be_answered_is_named():
         error(designs.Switchback(5, "alternating"), estimators.SampleAverage(5))
     with pytest.raises(ValueError, match="never visit all 2 arms"):
         error(designs.Switchback(100, "alternating"), estimators.SampleAverage())
+    with pytest.raises(ValueError, match="not identified"):
+        error(designs.Switchback(99))
     with pytest.raises(ValueError, match="drawn at random"):
         error(designs.Switchback(5, "alternating"), estimators.HorvitzThompson(1))
     with pytest.raises(ValueError, match="spans 50 windows"):

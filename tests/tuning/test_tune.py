@@ -30,6 +30,20 @@ def test_an_optimizer_with_a_line_search_on_a_users_objective(float32):
     assert_allclose(tuned.design.probability, 0.9, atol=2e-3)
 
 
+class Inheriting(designs.Markov):
+    pass
+
+
+@pytest.mark.parametrize("optimizer", [optax.MultiSteps(ADAM, 2), optax.lookahead(ADAM, 3, 0.5)])
+def test_wrapped_optimizers_keep_inherited_chances_valid(optimizer):
+    def distance(design):
+        return ((design.probabilities[1] - 0.3) ** 2).sum() + 1
+
+    tuned = jt.tune(distance, Inheriting(np.full((2, 3), 0.5)), optimizer, iterations=510)
+    assert_allclose(tuned.design.probabilities, [[0.7] * 3, [0.3] * 3], atol=1e-3)
+    assert tuned.history.shape == (510,)
+
+
 def test_a_switchback_matches_an_exhaustive_grid():
     model = models.queue(10)
     objective = objectives.mse(model, steps=1000)
