@@ -14,6 +14,7 @@ from ._status import SolveError, Status, is_eager, no_derivative
 
 # A GPU would otherwise round the factors to TF32.
 matmul = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
+einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
 
 
 def add_up(terms: Iterable[Array]) -> Array:

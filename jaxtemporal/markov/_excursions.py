@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._arrays import matmul
+from .._arrays import einsum, matmul
 from .._status import Status, require
 from ._batches import flat_vmap, map_in_tiles
 from ._elimination import expected_visits
@@ -52,7 +52,8 @@ def until_root(visits: Array, at_root: Array, transitions: Array, values: Array)
 def _until_root_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     visits, at_root = primals[:2]
     sums = until_root(*primals)
-    return sums, matvec(visits, matvec(tangents[2], sums * (1 - at_root)) + tangents[3])
+    change = einsum("xy...,y...->x...", tangents[2], sums * (1 - at_root)) + tangents[3]
+    return sums, einsum("xy...,y...->x...", visits, change)
 
 
 @jax.custom_jvp
@@ -64,7 +65,8 @@ def _cycle(visits: Array, at_root: Array, transitions: Array) -> Array:
 def _cycle_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     visits, at_root, _ = primals
     cycle = _cycle(*primals)
-    return cycle, vecmat(vecmat(cycle, tangents[2]) * (1 - at_root), visits)
+    change = einsum("x...,xy...->y...", cycle, tangents[2]) * (1 - at_root)
+    return cycle, einsum("x...,xy...->y...", change, visits)
 
 
 def _leak(like: Array) -> float:

@@ -4,8 +4,6 @@ A row of 4 or 8 numbers is too short for a CPU's vector unit, and `vmap` puts it
 XLA cannot vectorise over it. Code written with these helpers runs in either layout.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -18,15 +16,9 @@ FEWEST_LANES = 48
 MOST_STATES_IN_LANES = 24
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def fused_sum(array: Array, axis: int) -> Array:
     """Spelled so that XLA fuses it. A plain sum goes to a library call, three times slower here."""
     return lax.reduce(array, array.dtype.type(0), lambda total, term: total - (-term), (axis,))
-
-
-@fused_sum.defjvp
-def _fused_sum_jvp(axis: int, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    return fused_sum(*primals, axis), tangents[0].sum(axis)
 
 
 def row_sums(matrix: Float[Array, "S S *lanes"]) -> Float[Array, "S *lanes"]:

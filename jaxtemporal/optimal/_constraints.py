@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from .._arrays import add_up, as_scalar
@@ -84,7 +85,11 @@ def lost_rewards(model: Model, arms: PoissonSolution, effect: Array) -> Float[Ar
     rewards = by_state(transitions, model.rewards - model.rewards[best].ravel()[0])
     rises = arms.potential[best][None] - arms.potential[best][:, None]
     later = cell_sums((transitions[best][None] - transitions) * rises[None])
-    return rewards[best][None] - rewards + later
+    losses = rewards[best][None] - rewards + later
+    # Where the arms agree, rounding must not pass for a gain that a budget of zero could spend.
+    size = abs(rewards) + cell_sums(transitions * abs(rises)[None])
+    rounding = abs(losses) <= 8 * jnp.finfo(losses.dtype).eps * size
+    return losses - lax.stop_gradient(jnp.where(rounding, losses, 0))
 
 
 def room(floor: Float[Array, "A S"]) -> Float[Array, "1 S"]:

@@ -17,12 +17,10 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._arrays import matmul
+from .._arrays import einsum, matmul
 from ..optimal._variance import mixed_chain
 from ._powers import Moments, chained, iterate, repeat, visits
 from ._windows import Row, Window
-
-_einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 
 class Draws(NamedTuple):
@@ -128,16 +126,16 @@ def _one_window(
         return lax.pad(values, jnp.zeros_like(charge), padding)
 
     def carried(values: Array) -> Array:
-        return _einsum("axy,a...y->a...x", window.moves, values)
+        return einsum("axy,a...y->a...x", window.moves, values)
 
     once, twice = draws.once[:, None], draws.twice[:, None, None]
     rest = older(later.open_mean, 1)
-    mean = once * (carried(rest) + _einsum("dp,apx->adx", pays, window.mean))
-    paid_by_rest = _einsum("dp,apxy,aey->adex", pays, window.joint, rest)
-    paid_by_paid = _einsum("dp,eq,apqx->adex", pays, pays, window.products)
+    mean = once * (carried(rest) + einsum("dp,apx->adx", pays, window.mean))
+    paid_by_rest = einsum("dp,apxy,aey->adex", pays, window.joint, rest)
+    paid_by_paid = einsum("dp,eq,apqx->adex", pays, pays, window.products)
     pairs = carried(older(later.open_by_open, 1, 2)) + paid_by_paid
     pairs = twice * (pairs + paid_by_rest + paid_by_rest.swapaxes(1, 2))
-    paid_by_later = _einsum("dp,apxy,y->adx", pays, window.joint, later.mean)
+    paid_by_later = einsum("dp,apxy,y->adx", pays, window.joint, later.mean)
     by_later = once * (carried(older(later.open_by_later, 1)) + paid_by_later)
 
     def expected(values: Array) -> Array:

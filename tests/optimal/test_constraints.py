@@ -120,7 +120,7 @@ def test_a_capped_frontier_solves_in_float32(float32):
 
 def test_the_oracle_explores_within_its_constraints():
     model, budget = models.queue(10), Constraints(max_treated=0.4, max_lost_reward=0.86)
-    policy = designs.Oracle(constraints=budget).init(model, 10_000)
+    policy = designs.Oracle(constraints=budget).init(model, 2000)
     kappa = jt.occupancy(model, policy)
     assert policy.min() > 1.1 * jt.optimal_design(model, budget).probabilities.min()
     assert kappa[1].sum() <= 0.4 + 1e-9

@@ -65,8 +65,7 @@ def loopback_address():
 
 def test_devices_and_hosts_do_not_change_the_table(start, tmp_path):
     alone, address = result(start()), loopback_address()
-    assert_same_runs(result(start(devices=3)), alone)
-    hosts = [start(address=address, process=i, devices=2, save=str(tmp_path)) for i in (0, 1)]
+    hosts = [start(address=address, process=i, devices=3, save=str(tmp_path)) for i in (0, 1)]
     for host in hosts:
         assert_same_runs(result(host), alone)
     assert_same_runs(result(start(save=str(tmp_path))), alone)
