@@ -48,9 +48,13 @@ class Progress(NamedTuple):
 
 
 def minimise(
-    problem: Problem, tolerance: Array, policy: Array | None = None, most_steps: int = _MOST_STEPS
+    problem: Problem, tolerance: Array, policy: Array | None = None, most_steps: int | None = None
 ) -> Progress:
-    """Step from a policy until the relative duality gap is within the tolerance, or none helps."""
+    """Step from a policy until the relative duality gap is within the tolerance, or none helps.
+
+    With a limit on its steps the solve is a rough one, and does not wait for the policy to settle.
+    """
+    most_refinements = _MOST_REFINEMENTS if most_steps is None else 0
     odds = _first_odds(problem) if policy is None else policy
     point = problem.evaluate(odds, problem.root_weights)
     problem = problem.without_transients(point.at_root)
@@ -118,8 +122,12 @@ def minimise(
         )
 
     def unfinished(now: Progress) -> Array:
-        wanted = (now.gap > tolerance) | (now.unsettled & (now.refinements < _MOST_REFINEMENTS))
-        able = (now.steps < most_steps) & (now.stalls < _MOST_STALLS) & (now.bound < jnp.inf)
+        wanted = (now.gap > tolerance) | (now.unsettled & (now.refinements < most_refinements))
+        able = (
+            (now.steps < (most_steps or _MOST_STEPS))
+            & (now.stalls < _MOST_STALLS)
+            & (now.bound < jnp.inf)
+        )
         return wanted & able
 
     # The first point is optimal if one price serves all cells.
