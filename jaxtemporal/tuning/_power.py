@@ -4,6 +4,7 @@ Each function uses `exact_error` and a normal law, or with a key, 4,096 simulate
 for a design that has no formula, or to check a run too short for large-n values.
 """
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -88,15 +89,19 @@ def steps_needed(
     if width is not None and not 0 < as_scalar(width, "width") < math.inf:
         raise ValueError(f"width must be a number above 0, not {width}.")
 
-    def enough(steps: int) -> bool:
+    def enough(steps: int, key: Array | None = key) -> bool:
         seen = outlook(model, design, estimator, steps, key)
         powerful = power is None or np.all(seen.power(effect) >= power)
         return bool(powerful and (width is None or np.all(seen.width() <= width)))
 
     most, precision = (_MOST_STEPS, 1e-4) if key is None else (_MOST_SIMULATED_STEPS, 0.01)
-    if (steps := _least_steps(enough, most, precision)) is not None:
+    hopeless = False
+    # Where there is a formula, it spares minutes of simulating towards an aim out of reach.
+    with contextlib.suppress(TypeError, ValueError):
+        hopeless = not enough(most, None)
+    if not hopeless and (steps := _least_steps(enough, most, precision)) is not None:
         return steps
-    last = outlook(model, design, estimator, most, key)
+    last = outlook(model, design, estimator, most, None if hopeless else key)
     aim = f"a width of {width:g}" if power is None else f"a power of {power:.0%}"
     raise ValueError(
         f"No run of up to {most:,} steps reaches {aim}. At that length the bias is "

@@ -54,7 +54,7 @@ def test_a_key_gives_the_same_answers_by_simulation():
 
 def test_what_cannot_be_reached_is_named():
     with pytest.raises(ValueError, match=r"reaches a width of 0.01.*bias is -0.1"):
-        jt.steps_needed(queue(), *BIASED, width=0.01)
+        jt.steps_needed(queue(), *BIASED, width=0.01, key=KEY)
     with pytest.raises(ValueError, match="too few visits"):
         jt.power(queue(), COIN, steps=50)
     with pytest.raises(ValueError, match="effect is zero"):
