@@ -46,8 +46,8 @@ class Online(Design):
     Args:
         constraints: as in `optimal_design`. Each plan keeps them on the fit, exploration included,
             and makes up for earlier overruns. A budget that the fit cannot keep yields to the rest.
-        growth: refit whenever the run has grown by this factor. 1 refits before every step. The
-            default is 2, or 1.25 with constraints, whose overruns must be caught early.
+        growth: refit whenever the run has grown by this factor. 1 refits before every step. With
+            constraints a quarter of the growth is enough, so that overruns are caught early.
         exploration: the strength of exploration.
         literal: play (1 − ε) p + ε/A, where p is the fit's long-run optimal policy, and
             ε = `exploration` / √n after n steps. The rule as first published is
@@ -63,12 +63,10 @@ class Online(Design):
         self,
         *,
         constraints: Constraints | None = None,
-        growth: ArrayLike | None = None,
+        growth: ArrayLike = 2.0,
         exploration: ArrayLike = 1.5,
         literal: bool = False,
     ) -> None:
-        if growth is None:
-            growth = 2.0 if constraints is None else 1.25
         if is_eager(growth) and not as_scalar(growth, "growth") >= 1:
             raise ValueError(f"growth must be at least 1, not {growth}.")
         self.growth = as_nonnegative(growth, "growth")
@@ -88,7 +86,8 @@ class Online(Design):
         return jnp.where(valid, coin, jnp.nan)
 
     def next_update(self, step: Array) -> Array:
-        return jnp.where(self.growth == 1, step + 1, next_refit(step, self.growth))
+        growth = self.growth if self.constraints is None else 1 + (self.growth - 1) / 4
+        return jnp.where(growth == 1, step + 1, next_refit(step, growth))
 
     @jax.jit
     def update(self, probabilities: Float[Array, "A S"], tally: Tally) -> Float[Array, "A S"]:

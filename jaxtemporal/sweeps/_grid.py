@@ -14,6 +14,7 @@ import numpy as np
 from .._arrays import as_count
 from ..designs._contract import Design
 from ..markov._model import Model
+from ..optimal._constraints import Constraints
 from ..simulation._setup import Plan, as_law, make_plan
 
 _MOST_ROWS = 1_000_000
@@ -111,7 +112,9 @@ def _name_of(thing: Any) -> str:
         value = getattr(thing, name, None)
         if isinstance(value, jax.Array | np.ndarray | np.generic) and value.ndim == 0:
             value = value.item()
-        if isinstance(value, int | float | str) and value != parameter.default:
+        if isinstance(value, Constraints):
+            arguments.append(f"{name}={_name_of(value)}")
+        elif isinstance(value, int | float | str) and value != parameter.default:
             shown = f"{value:g}" if isinstance(value, float) else repr(value)
             arguments.append(
                 f"{name}={shown}"

@@ -9,7 +9,7 @@ from support import KEY
 import jaxtemporal as jt
 from jaxtemporal.designs import Switchback
 from jaxtemporal.estimators import MLE, SampleAverage
-from jaxtemporal.sweeps import _folder, _sweep
+from jaxtemporal.sweeps import _folder, _grid, _sweep
 from jaxtemporal.sweeps._identity import digest
 
 MODEL = jt.Model([[[0.5, 0.5], [0.75, 0.25]], [[0.25, 0.75], [0.5, 0.5]]], [[0, 1], [0, 2]])
@@ -132,3 +132,5 @@ def test_an_unused_option_leaves_a_saved_sweep_valid():
     assert digest(jt.designs.Online()).startswith("f1f79982ec8891f0")
     capped = [jt.designs.Oracle(constraints=jt.Constraints(max_treated=cap)) for cap in (0.2, 0.3)]
     assert len({digest(design) for design in [jt.designs.Oracle(), *capped]}) == 3
+    names = _grid.named([jt.designs.Online(), capped[0]], jt.designs.Design, "designs")
+    assert list(names) == ["Online()", "Oracle(constraints=Constraints(max_treated=0.2))"]
