@@ -8,9 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from ._status import SolveError, Status, is_eager, no_derivative
+
+MOST_STEPS = 2_000_000_000
 
 # A GPU would otherwise round the factors to TF32.
 matmul = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
@@ -26,6 +28,11 @@ def ratio(numerator: Array, denominator: Array) -> Array:
     """Division in which an empty denominator gives zero, in value and in gradient."""
     empty = denominator == 0
     return jnp.where(empty, 0, numerator / jnp.where(empty, 1, denominator))
+
+
+def bit_length(number: ArrayLike) -> Array:
+    """The least k for which 2^k exceeds the number."""
+    return 32 - jax.lax.clz(jnp.maximum(number, 0).astype(jnp.int32))
 
 
 def as_numbers(value: Any, name: str) -> Any:
@@ -68,7 +75,7 @@ def as_rewards(value: Any, dtype: np.dtype) -> Any:
     return rounded
 
 
-def as_count(value: Any, name: str, least: int = 1, most: int = 2_000_000_000) -> Any:
+def as_count(value: Any, name: str, least: int = 1, most: int = MOST_STEPS) -> Any:
     """A whole number within bounds, such as 100_000 or 1e5. A traced one that is not becomes −1."""
     if not is_eager(value):
         remedy = "jaxtemporal.tune can tune windows and burn-ins."

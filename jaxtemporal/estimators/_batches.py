@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from .._arrays import ratio
+from .._arrays import bit_length, ratio
 from .._status import Status, require
 from ..markov._block import Block
 from ..markov._lanes import fused_sum
@@ -38,8 +38,10 @@ class Batches(NamedTuple):
     def add(self, block: Block, terms: Sequence[Array], shortest: ArrayLike = 1) -> "Batches":
         """Add a block in lanes, given each table's terms. A table of one column takes all arms."""
         first, last = block.step[0, 0], block.last(block.step)[0]
-        least = _bits(shortest - 1)
-        before, after = (jnp.maximum(_bits(step // _BATCHES), least) for step in (first - 1, last))
+        least = bit_length(shortest - 1)
+        before, after = (
+            jnp.maximum(bit_length(step // _BATCHES), least) for step in (first - 1, last)
+        )
 
         def merge(sums: Array) -> Array:
             merged = jnp.arange(_BATCHES, dtype=after.dtype) >> (after - before)
@@ -62,7 +64,7 @@ class Batches(NamedTuple):
             )
             return tables, jnp.maximum(batch + 1, first >> after)
 
-        grows = _bits(last // _BATCHES) > _bits((first - 1) // _BATCHES)
+        grows = bit_length(last // _BATCHES) > bit_length((first - 1) // _BATCHES)
         sums = lax.cond(grows, lambda: tuple(map(merge, self.sums)), lambda: self.sums)
         # Nearly every block lies in one batch, or ends a window from an earlier one.
         start = add_batch((sums, block.window[0] >> after))
@@ -98,8 +100,3 @@ def _add_row(sums: Array, batch: Int[Array, " #lanes"], values: Array, masks: li
         return sums.at[batch[0]].add(row, mode="drop")
     column, lane = jnp.indices(row.shape, jnp.int32, sparse=True)
     return sums.at[batch[None], column, lane].add(row, mode="drop")
-
-
-def _bits(number: ArrayLike) -> Array:
-    """The least k for which 2^k exceeds the number."""
-    return 32 - lax.clz(jnp.maximum(number, 0).astype(jnp.int32))

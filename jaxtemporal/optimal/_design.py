@@ -76,15 +76,10 @@ def optimal_design(
     if known and not 0 < as_scalar(tolerance, "tolerance") < 1:
         raise ValueError(f"tolerance must be between 0 and 1, not {tolerance}.")
     design = solve_design(model, constraints, tolerance)
-    explain_failure(design.status, model, constraints)
+    if constraints is not None and has_failed(design.status):
+        check_budget(model, constraints)
+    raise_on_failure(design.status, "The optimal design")
     return design
-
-
-def explain_failure(status: Array, model: Model, constraints: Constraints | None) -> None:
-    if has_failed(status):
-        if constraints is not None:
-            check_budget(model, constraints)
-        raise_on_failure(status, "The optimal design")
 
 
 @jax.jit

@@ -37,7 +37,7 @@ def average_error(
         schedule, law, edges = remembering(schedule, law, edges)
     row = lay_out(*edges, schedule=schedule, average=average, steps=steps)
     if schedule.order == "alternating":
-        bias, variance, identified = _alternating_error(row, law, steps)
+        bias, variance, identified = _alternating_error(row, schedule, average, law, steps)
     else:
         bias, variance, identified = _drawn_error(row, schedule, average, law, gains, steps)
 
@@ -51,8 +51,10 @@ def average_error(
     return bias, variance, status
 
 
-def _alternating_error(row: Row, law: Array, steps: Array) -> tuple[Array, Array, Array]:
-    divisors = _alternating_steps(row).astype(law.dtype)
+def _alternating_error(
+    row: Row, schedule: Schedule, average: Average, law: Array, steps: Array
+) -> tuple[Array, Array, Array]:
+    divisors = schedule.turns(steps, average.lag).astype(law.dtype)
     total = functools.partial(alternating_sum, law=law)
     bias, variance = _for_each_effect(total, row, divisors, jnp.zeros_like(divisors), steps)
     return bias, variance, (divisors > 0).all()
@@ -102,14 +104,6 @@ def _for_each_effect(
 
     contrasts = arms[1:] - arms[:1]
     return error(contrasts[0]) if len(contrasts) == 1 else jax.vmap(error)(contrasts)
-
-
-def _alternating_steps(row: Row) -> Array:
-    """The late steps on each arm."""
-    arms = jnp.arange(len(row.regular.moves), dtype=row.regulars.dtype)
-    rounds, spare = jnp.divmod(row.regulars, len(arms))
-    full = rounds + (arms < spare).astype(rounds.dtype)
-    return full * row.lengths[1, 1] + jnp.where(arms == spare, row.lengths[2, 1], 0)
 
 
 def _drawn_steps(row: Row, average: Average, steps: Array) -> Array:

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from .._arrays import is_ours
+from .._arrays import MOST_STEPS, is_ours
 from ..designs import Bernoulli, Design, Markov, Switchback
 from ..estimators import Estimator, SampleAverage
 
 # Whole numbers are tuned as log(n + 4), in which a step of 1/4 is never less than one.
 _OFFSET = 4
 LATTICE = 0.25
-LARGEST = 2e9
+LARGEST = float(MOST_STEPS)
 
 
 class _Kind(enum.Enum):

@@ -11,16 +11,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._arrays import as_count
+from .._arrays import MOST_STEPS, as_count
 from .._status import is_eager
 from ..designs import Design
 from ..estimators import MLE, Estimator
 from ..markov._model import Model, by_edge, check_model
 from ._exact import exact_error
 from ._score import scored_mse
-
-# So long that any window fits.
-_ENDLESS = 2_000_000_000
 
 
 class Objective(eqx.Module):
@@ -122,7 +119,7 @@ def takes_key(function: Callable[..., Any], others: int, has_key: bool = False) 
 
 
 def _variance(model: Model, design: Design) -> Array:
-    return exact_error(model, design, MLE(), steps=_ENDLESS).variance.sum() * float(_ENDLESS)
+    return exact_error(model, design, MLE(), steps=MOST_STEPS).variance.sum() * float(MOST_STEPS)
 
 
 def _mse(model: Model, tuned: Any, *, estimator: Estimator | None, **options: Any) -> Array:

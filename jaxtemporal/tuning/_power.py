@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from .._arrays import as_scalar
+from .._arrays import MOST_STEPS, as_scalar
 from .._display import format_numbers
 from .._status import is_eager
 from ..designs import Design
@@ -20,7 +20,6 @@ from ..estimators import Estimator
 from ..markov._model import Model, treatment_effect
 from ._outlook import outlook
 
-_MOST_STEPS = 2_000_000_000
 _MOST_SIMULATED_STEPS = 20_000_000
 _FIRST_GUESS = 4096
 
@@ -94,7 +93,7 @@ def steps_needed(
         powerful = power is None or np.all(seen.power(effect) >= power)
         return bool(powerful and (width is None or np.all(seen.width() <= width)))
 
-    most, precision = (_MOST_STEPS, 1e-4) if key is None else (_MOST_SIMULATED_STEPS, 0.01)
+    most, precision = (MOST_STEPS, 1e-4) if key is None else (_MOST_SIMULATED_STEPS, 0.01)
     hopeless = False
     # Where there is a formula, it spares minutes of simulating towards an aim out of reach.
     with contextlib.suppress(TypeError, ValueError):

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._arrays import matmul
+from .._arrays import bit_length, matmul
 
 Tree = TypeVar("Tree")
 
@@ -75,7 +75,7 @@ def repeat(
         return then(stretch, stretch), ends
 
     counts = [jnp.maximum(count, 0).astype(jnp.int32) for count in counts]
-    bits = 32 - lax.clz(jnp.stack(counts).max())
+    bits = bit_length(jnp.stack(counts).max())
     return iterate(use_bit, (stretch, ends), counts, bits, _MOST_BITS, overrun=True)[1]
 
 

@@ -49,12 +49,13 @@ class Schedule(eqx.Module):
         """The steps in a regular window."""
         return jnp.maximum(jnp.int32(1 if self.window is None else self.window), 1)
 
-    def turns(self, steps: Array) -> Int[Array, " A"]:
-        """The steps on each arm when they alternate."""
+    def turns(self, steps: Array, burn_in: Any = 0) -> Int[Array, " A"]:
+        """The steps on each arm when they alternate, less each window's burn-in."""
         arms = jnp.arange(len(self.policy), dtype=jnp.int32)
         windows, rest = jnp.divmod(steps, self.width)
         rounds, spare = jnp.divmod(windows, len(arms))
-        return (rounds + jnp.int32(arms < spare)) * self.width + jnp.where(arms == spare, rest, 0)
+        full, rest = (jnp.maximum(length - jnp.int32(burn_in), 0) for length in (self.width, rest))
+        return (rounds + jnp.int32(arms < spare)) * full + jnp.where(arms == spare, rest, 0)
 
     def chance_of(self, least: Literal[1, 2], steps: Array) -> Array:
         """For each effect, the chance that both of its arms get so many windows."""

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, Float, Int
 
 from .._arrays import matmul
@@ -116,7 +117,6 @@ def lay_out(
         head, short = (jax.vmap(Moments.nothing)(part.moves) for part in (head, rest))
         lengths = lengths.at[:, 0].set(0)
     ending = jax.vmap(Moments.nothing)(jnp.ones_like(transitions[:, :1, :1]))
-    endings = Window.of(short, ending), Window.of(head, rest)
-    last = jax.tree.map(lambda short, full: jnp.where(cut_short, short, full), *endings)
+    last = optax.tree.where(cut_short, Window.of(short, ending), Window.of(head, rest))
     opening = Window.of(head, *long_tail) if minimax else None
     return Row(opening, Window.of(head, tail), last, count, back, lengths)
