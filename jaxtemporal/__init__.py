@@ -15,6 +15,7 @@ from .markov._fit import fit
 from .markov._model import Model, treatment_effect
 from .markov._poisson import PoissonSolution, fundamental_matrix, solve_poisson
 from .markov._posterior import posterior
+from .markov._simulator import Simulator
 from .markov._tally import Tally
 from .optimal._constraints import Constraints
 from .optimal._control import OptimalControl, optimal_control
@@ -23,6 +24,7 @@ from .optimal._frontier import Frontier, frontier
 from .optimal._variance import asymptotic_variance, occupancy
 from .simulation._path import Path, sample_path
 from .simulation._simulate import Runs, simulate
+from .simulation._truth import simulated_effect
 from .sweeps._compare import Comparison, compare, usual_candidates
 from .sweeps._sweep import sweep
 from .sweeps._table import Table
@@ -47,6 +49,7 @@ __all__ = [
     "PoissonSolution",
     "Ratio",
     "Runs",
+    "Simulator",
     "SolveError",
     "Status",
     "Table",
@@ -74,6 +77,7 @@ __all__ = [
     "power",
     "sample_path",
     "simulate",
+    "simulated_effect",
     "solve_poisson",
     "steps_needed",
     "sweep",

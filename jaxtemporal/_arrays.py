@@ -30,6 +30,21 @@ def ratio(numerator: Array, denominator: Array) -> Array:
     return jnp.where(empty, 0, numerator / jnp.where(empty, 1, denominator))
 
 
+def constant(table: np.ndarray) -> Array:
+    """A large table, hidden from XLA, which would take minutes to fold the work on it."""
+    return jax.lax.optimization_barrier(jnp.asarray(table))
+
+
+def look_up(table: Array, index: Any) -> Array:
+    """A gather with no checks, for indices that are in range by construction."""
+    return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def add_at(sums: Array, index: Array, terms: Array) -> Array:
+    """A scatter of terms, which drops those whose index is past the end."""
+    return sums.at[index].add(terms, mode="drop", wrap_negative_indices=False)
+
+
 def bit_length(number: ArrayLike) -> Array:
     """The least k for which 2^k exceeds the number."""
     return 32 - jax.lax.clz(jnp.maximum(number, 0).astype(jnp.int32))

@@ -55,7 +55,11 @@ class Printable(eqx.Module):
     """A module of arrays that prints one line a field."""
 
     def __repr__(self) -> str:
-        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        fields = {
+            field.name: getattr(self, field.name)
+            for field in dataclasses.fields(self)
+            if field.repr
+        }
         arrays = all(isinstance(value, jax.Array | np.ndarray) for value in fields.values())
         if not (arrays and is_eager(self)):
             return eqx.tree_pformat(self)

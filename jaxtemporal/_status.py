@@ -47,8 +47,9 @@ _ADVICE = {
     f"for this precision. Link them, or enable x64: {_USE_FLOAT64}.",
     Status.IMPRECISE: "Rounding or overflow would spoil the result. In float32, enable x64: "
     f"{_USE_FLOAT64}. Or centre and rescale the rewards, or model barely linked parts separately.",
-    Status.NOT_CONVERGED: "The duality gap did not reach the tolerance. In float32, enable x64: "
-    f"{_USE_FLOAT64}. In float64, pass a larger tolerance.",
+    Status.NOT_CONVERGED: "The duality gap did not reach the tolerance, or a chain too tangled to "
+    f"eliminate mixes too slowly to iterate. In float32, enable x64: {_USE_FLOAT64}. In float64, "
+    "pass a larger tolerance, or use fewer states.",
     Status.NOT_IDENTIFIED: "An arm was hardly run in the states where it would spend its time. "
     "Run for longer, explore more, or hold each arm for longer windows.",
     Status.INFEASIBLE: "No design meets all the constraints. Make the same call outside jit, vmap "

@@ -36,11 +36,11 @@ def test_a_model_file(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["qeue"], "neither a file nor one of hu_wager"),
+        (["qeue"], "neither a file nor one of daily_queue"),
         (["queue", "size=3"], "queue takes states="),
         (["queue", "states=ten"], "states must be a number"),
         (["queue", "departure=0.1,0.2"], "departure must be one number"),
-        (["queue", "states=1000000"], "GB of memory"),
+        (["queue", "states=2000000000"], "GB of memory"),
         (["--burn-in", "200"], "burn_in must be from 0 to 199"),
         (["--steps", "0"], "steps must be from 1"),
         (["--replications", "nan"], "replications must be a whole number"),

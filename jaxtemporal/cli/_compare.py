@@ -13,6 +13,8 @@ from .._arrays import as_count, as_seed
 from ..logs._document import as_csv
 from ._output import check_output
 
+# A simulator has no optimal design to compare with.
+_MODELS = [name for name in models.__all__ if name != "ride_hailing"]
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
@@ -21,7 +23,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     parser = commands.add_parser("compare", help=summary, description=summary)
     parser.set_defaults(run=_compare)
     add = parser.add_argument
-    names = ", ".join(models.__all__)
+    names = ", ".join(_MODELS)
     add("model", nargs="?", default="hu_wager", help=f"a .json or .npz file, or one of {names}")
     add("parameters", nargs="*", metavar="name=value", help="such as states=10 arrival=0.3,0.4")
     add("--steps", type=float, help="steps a run (default: 100000, or 20000 for hu_wager)")
@@ -62,9 +64,9 @@ def _compare(options: argparse.Namespace) -> None:
 
 
 def _read_model(name: str, parameters: list[str]) -> Model:
-    if name not in models.__all__:
+    if name not in _MODELS:
         if not Path(name).is_file():
-            raise ValueError(f"{name!r} is neither a file nor one of {', '.join(models.__all__)}.")
+            raise ValueError(f"{name!r} is neither a file nor one of {', '.join(_MODELS)}.")
         if parameters:
             raise ValueError(f"A model file takes no parameters, but got {parameters[0]!r}.")
         return load_model(name)

@@ -7,7 +7,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from .._arrays import as_numbers
 from .._status import is_eager
-from ..markov._model import Model
+from ..markov._model import System
 from ..markov._validation import check_distributions
 from ._contract import Design
 
@@ -34,7 +34,7 @@ class Bernoulli(Design):
             probability = jnp.asarray(probability, float)
         self.probability = probability
 
-    def init(self, model: Model, steps: ArrayLike) -> Float[Array, "A S"]:
+    def init(self, model: System, steps: ArrayLike) -> Float[Array, "A S"]:
         arms = model.num_arms
         chances = jnp.full(arms, 1 / arms) if self.probability is None else self.probability
         if chances.ndim == 0:

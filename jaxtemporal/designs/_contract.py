@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from ..estimators._contract import Estimator
-from ..markov._model import Model
+from ..markov._model import System
 from ..markov._tally import Tally
 
 DRAW = -1
@@ -18,12 +18,12 @@ HOLD = -2
 class Design(eqx.Module):
     """A rule for assigning arms. With only `init`, an arm is drawn at every step."""
 
-    def plan(self, model: Model, steps: ArrayLike) -> "Design":
+    def plan(self, model: System, steps: ArrayLike) -> "Design":
         """The design to run in this one's place, if `decide` depends on the model or horizon."""
         return self
 
     @abc.abstractmethod
-    def init(self, model: Model, steps: ArrayLike) -> Float[Array, "A S"]:
+    def init(self, model: System, steps: ArrayLike) -> Float[Array, "A S"]:
         """The chance of each arm in each state, for a run of this many steps."""
 
     def decide(self, step: Array, state: Array) -> ArrayLike:

@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxtyping import Array, ArrayLike, Float
 
-from ..markov._model import Model
+from ..markov._model import System
 from ..optimal._variance import as_policy
 from ._contract import Design
 
@@ -21,5 +21,5 @@ class Markov(Design):
     def __init__(self, probabilities: Any) -> None:
         self.probabilities = as_policy(probabilities)
 
-    def init(self, model: Model, steps: ArrayLike) -> Float[Array, "A S"]:
+    def init(self, model: System, steps: ArrayLike) -> Float[Array, "A S"]:
         return self.probabilities

@@ -9,8 +9,8 @@ from jaxtyping import Array, ArrayLike, Float
 
 from .._arrays import as_nonnegative, as_scalar
 from .._status import is_eager
-from ..markov._fit import fit
-from ..markov._model import Model, arm_transitions, solve_arms
+from ..markov._fit import arrivals, fit
+from ..markov._model import System, solve_arms
 from ..markov._tally import Tally
 from ..optimal._constraints import (
     Constraints,
@@ -75,7 +75,7 @@ class Online(Design):
         check_constraints(constraints)
         self.constraints = constraints
 
-    def init(self, model: Model, steps: ArrayLike) -> Float[Array, "A S"]:
+    def init(self, model: System, steps: ArrayLike) -> Float[Array, "A S"]:
         valid = (self.growth >= 1) & (self.exploration >= 0)
         coin = Bernoulli().init(model, steps)
         if self.constraints is not None:
@@ -95,10 +95,9 @@ class Online(Design):
         steps, strength = visits.sum(), jnp.asarray(self.exploration, visits.dtype)
         model = fit(tally)
         arms, effect = solve_arms(model, guesses=visits.argmax(axis=1))
-        problem = Problem(arm_transitions(model), arms.stationary, root_weights(arms)[0])
+        problem = Problem.of(model, arms.stationary, root_weights(arms)[0])
         if not self.literal:
-            transitions = _restarting(problem.transitions, tally, steps)
-            problem = problem._replace(transitions=transitions, past=visits / steps)
+            problem = _restarting(problem, tally, steps)._replace(past=visits / steps)
         tolerance = jnp.clip(_GAP_STEPS / steps, 2e-5, 0.01)
         if self.literal:
             even = jnp.full(len(visits), 1 / len(visits), visits.dtype)
@@ -115,20 +114,19 @@ class Online(Design):
         return jnp.where(jnp.isfinite(policy).all(), policy, probabilities)
 
 
-def _restarting(transitions: Array, tally: Tally, steps: Array) -> Float[Array, "A S S"]:
+def _restarting(problem: Problem, tally: Tally, steps: Array) -> Problem:
     """The chains, with a rare jump back to the current state.
 
     Their long run is then a short one from here. Without it, a plan could count on time in a
     region that it would take for ever to reach. It also links the classes of an early fit.
     """
-    flows = tally.counts.sum(axis=0, dtype=jnp.int32)
-    entered, left = flows.sum(axis=0), flows.sum(axis=1)
+    surplus, visits = arrivals(tally), tally.visits.sum(axis=0, dtype=jnp.int32)
     # The run is in the state entered more often than left, unless it is back where it began.
-    here = jnp.where((entered == left).all(), entered, jnp.maximum(entered - left, 0)).astype(
-        steps.dtype
-    )
+    state = jnp.where(surplus.any(), surplus, visits).argmax()
+    here = jax.nn.one_hot(state, len(visits), dtype=steps.dtype)
     chance = _RESTARTS / (steps + _RESTARTS)
-    return (1 - chance) * transitions + (chance * here / here.sum())[None, None]
+    pattern, transitions = problem.pattern.restarting(problem.transitions, chance, here)
+    return problem._replace(pattern=pattern, transitions=transitions)
 
 
 def _scouts(stationary: Float[Array, "A S"], visits: Array) -> Float[Array, " A"]:

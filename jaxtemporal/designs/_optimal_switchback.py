@@ -7,7 +7,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from .._arrays import as_count
 from .._status import is_eager
-from ..markov._model import Model
+from ..markov._model import System
 from ._bernoulli import Bernoulli
 from ._contract import DRAW, HOLD, Design
 from ._planning import Planner
@@ -28,7 +28,7 @@ class OptimalSwitchback(Planner):
     def __init__(self, carryover: ArrayLike) -> None:
         self.carryover = as_count(carryover, "carryover", 0, 500_000_000)
 
-    def plan(self, model: Model, steps: ArrayLike) -> Design:
+    def plan(self, model: System, steps: ArrayLike) -> Design:
         if is_eager(self, steps) and 4 * self.carryover > steps:
             raise ValueError(
                 f"A carryover of {self.carryover:,} needs at least {4 * self.carryover:,} steps, "
@@ -41,7 +41,7 @@ class Scheduled(Design):
     carryover: Any
     steps: Any
 
-    def init(self, model: Model, steps: ArrayLike) -> Float[Array, "A S"]:
+    def init(self, model: System, steps: ArrayLike) -> Float[Array, "A S"]:
         return jnp.where(self.carryover >= 0, Bernoulli().init(model, steps), jnp.nan)
 
     def decide(self, step: Array, state: Array) -> Array:

@@ -8,9 +8,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from .._arrays import as_nonnegative, matmul
 from .._status import is_eager
-from ..markov._excursions import excursions
-from ..markov._lanes import cell_sums
-from ..markov._model import Model, arm_transitions, check_model
+from ..markov._model import Model, System, arm_transitions, check_model
+from ..markov._solving import each_chain, solve
 from ..optimal._constraints import Constraints, check_constraints, with_floor
 from ..optimal._design import OptimalDesign, optimal_design
 from ..optimal._variance import mixed_chain
@@ -63,7 +62,7 @@ class Oracle(Planner):
         self.model, self.constraints = model, constraints
         self.exploration = as_nonnegative(exploration, "exploration")
 
-    def plan(self, model: Model, steps: ArrayLike) -> Design:
+    def plan(self, model: System, steps: ArrayLike) -> Design:
         known = known_model(self.model, model)
         best = optimal_design(known, self.constraints)
         steered = _make_safe(known, best, self.constraints, self.exploration, steps)
@@ -84,7 +83,7 @@ class Steered(Design):
     holds: Int[Array, " A"]
     astray: Bool[Array, "A S"]
 
-    def init(self, model: Model, steps: ArrayLike) -> Float[Array, "A S"]:
+    def init(self, model: System, steps: ArrayLike) -> Float[Array, "A S"]:
         return self.probabilities
 
     def decide(self, step: Array, state: Array) -> Array:
@@ -118,8 +117,12 @@ def _make_safe(
     transitions = arm_transitions(model)
     chains = jnp.concatenate([transitions, mixed_chain(transitions, policy)[None]])
     guesses = jnp.concatenate([best.kappa, shares[None]]).argmax(axis=1)
-    _, visits, stationary, _ = jax.vmap(excursions)(chains, guesses)
-    times = cell_sums(visits)
+
+    def law_and_times(chain: Array, guess: Array) -> tuple[Array, Array]:
+        solved = solve(model.pattern, chain, guess)
+        return solved.stationary, solved.times_to_root()
+
+    stationary, times = each_chain(model.pattern, law_and_times, chains, guesses)
     is_slow = may_steer & (matmul(times[-1], shares) * _ENOUGH_CROSSINGS > horizon)
     arrivals = jnp.where(shares[None] * horizon >= 1, times[:-1], 0).max(axis=1)
 

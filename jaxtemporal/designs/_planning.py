@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from ..markov._model import Model
+from ..markov._model import Model, System
 from ._contract import Design
 
 FIRST_REFIT = 256
@@ -12,14 +12,19 @@ FIRST_REFIT = 256
 class Planner(Design):
     """A design that only makes a plan, which is the design that runs."""
 
-    def init(self, model: Model, steps: ArrayLike) -> Float[Array, "A S"]:
+    def init(self, model: System, steps: ArrayLike) -> Float[Array, "A S"]:
         return self.plan(model, steps).init(model, steps)
 
 
-def known_model(given: Model | None, simulated: Model) -> Model:
+def known_model(given: Model | None, simulated: System) -> Model:
     """The model to plan on."""
     known = simulated if given is None else given
-    if known.transitions.shape != simulated.transitions.shape:
+    if not isinstance(known, Model):
+        raise TypeError(
+            "This design plans on a model, which a simulator is not. Give it a pilot's fit, or use "
+            "Online or OnlineRegenerative, which need none."
+        )
+    if (known.num_arms, known.num_states) != (simulated.num_arms, simulated.num_states):
         raise ValueError(
             f"The design plans on {known.num_arms} arms and {known.num_states} states, but the "
             f"simulated model has {simulated.num_arms} and {simulated.num_states}. For a fit, pass "

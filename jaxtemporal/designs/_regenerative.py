@@ -15,7 +15,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from .._arrays import as_count, ratio
 from .._status import first_failure, is_eager, nan_on_failure, raise_on_failure
 from ..estimators._cycle_average import CycleAverage, Cycles
-from ..markov._model import Model, check_model, solve_arms
+from ..markov._model import Model, System, check_model, solve_arms
 from ..markov._tally import Tally
 from ._contract import DRAW, HOLD, Design, StatefulDesign
 from ._planning import FIRST_REFIT, Planner, known_model, next_refit
@@ -43,7 +43,7 @@ class Regenerative(Planner):
         self.state = None if state is None else as_count(state, "state", least=0)
         self.model = model
 
-    def plan(self, model: Model, steps: ArrayLike) -> Design:
+    def plan(self, model: System, steps: ArrayLike) -> Design:
         _check_state(self.state, model)
         planned, returns, status = _plan(known_model(self.model, model), self.state, steps)
         raise_on_failure(status, "The regenerative design")
@@ -71,9 +71,9 @@ class OnlineRegenerative(Planner):
     def __init__(self, state: ArrayLike | None = None) -> None:
         self.state = None if state is None else as_count(state, "state", least=0)
 
-    def plan(self, model: Model, steps: ArrayLike) -> Design:
+    def plan(self, model: System, steps: ArrayLike) -> Design:
         _check_state(self.state, model)
-        chances = jnp.full(model.num_arms, 1 / model.num_arms, model.transitions.dtype)
+        chances = jnp.full(model.num_arms, 1 / model.num_arms, model.dtype)
         first = _NOWHERE if self.state is None else self.state
         return _Learning(jnp.int32(first), chances, self.state)
 
@@ -82,7 +82,7 @@ class Cycling(Design):
     state: Int[Array, ""]
     chances: Float[Array, " A"]
 
-    def init(self, model: Model, steps: ArrayLike) -> Float[Array, "A S"]:
+    def init(self, model: System, steps: ArrayLike) -> Float[Array, "A S"]:
         return self.chances[:, None].repeat(model.num_states, axis=1)
 
     def decide(self, step: Array, state: Array) -> Array:
@@ -126,7 +126,7 @@ class _Learning(Cycling, StatefulDesign):
         return jnp.broadcast_to(self.chances[:, None], probabilities.shape)
 
 
-def _check_state(state: Any, model: Model) -> None:
+def _check_state(state: Any, model: System) -> None:
     if state is not None:
         as_count(state, "state", 0, model.num_states - 1)
 

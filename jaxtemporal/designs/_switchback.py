@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from .._arrays import as_count
-from ..markov._model import Model
+from ..markov._model import System
 from ._bernoulli import Bernoulli
 from ._contract import DRAW, HOLD, Design
 
@@ -43,7 +43,7 @@ class Switchback(Design):
     def probability(self) -> Any:
         return self.coin.probability
 
-    def init(self, model: Model, steps: ArrayLike) -> Float[Array, "A S"]:
+    def init(self, model: System, steps: ArrayLike) -> Float[Array, "A S"]:
         # A traced window cannot raise; NaN gives its runs a status instead.
         return jnp.where(self.window >= 1, self.coin.init(model, steps), jnp.nan)
 

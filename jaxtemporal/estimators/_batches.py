@@ -81,15 +81,26 @@ def compare_ratios(
     means, shares = ratio(totals.sum(axis=0, keepdims=True), weight), ratio(weights, weight)
     # A batch pulls the mean towards itself; dividing by √(1 − share) undoes that.
     influence = ratio(totals - weights * means, weight * jnp.sqrt(1 - shares))
-    variance = ((influence - influence[:, :1]) ** 2).sum(axis=0) * inflation
+    status = require((weight > 0).all(), Status.NOT_IDENTIFIED)
+    effects = against_control(means[0] - means[0, 0])
+    return batch_interval(effects, influence - influence[:, :1], shares, status, inflation)
+
+
+def batch_interval(
+    estimate: Array,
+    influence: Float[Array, "batches A"],
+    shares: Float[Array, "batches A"],
+    status: Array,
+    inflation: ArrayLike = 1,
+) -> Estimate:
+    """Given each batch's influence on each arm's effect, and its share of that arm's steps."""
+    variance = (influence**2).sum(axis=0) * inflation
     alone = (shares == 1).any(axis=0) | jnp.isinf(inflation)
     error = jnp.where(alone | alone[0], jnp.inf, jnp.sqrt(variance))
     used = (shares.sum(axis=1) > 0).sum(dtype=shares.dtype)
+    quantile = student_quantile((shares**2).sum(axis=0), used - 1)
     return Estimate.with_interval(
-        against_control(means[0] - means[0, 0]),
-        against_control(error),
-        require((weight > 0).all(), Status.NOT_IDENTIFIED),
-        against_control(student_quantile((shares**2).sum(axis=0), used - 1)),
+        estimate, against_control(error), status, against_control(quantile)
     )
 
 

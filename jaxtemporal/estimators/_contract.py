@@ -13,6 +13,8 @@ from .._arrays import check_fields
 from .._display import Printable
 from .._status import Status, first_failure, nan_on_failure
 from ..markov._block import BLOCK, Block
+from ..markov._model import System
+from ..markov._pattern import DENSE, Pattern
 from ..markov._tally import Tally
 
 CONFIDENCE = 0.95
@@ -49,12 +51,31 @@ class Estimate(Printable):
         return Estimate(*nan_on_failure(status, values), status)
 
 
+def check_estimate(found: Any, arms: int) -> None:
+    """Name what is wrong with the result of a user's estimator."""
+    if not isinstance(found, Estimate):
+        raise TypeError(f"An estimator's finish must return an Estimate, not {found!r}.")
+    shape = () if arms == 2 else (arms - 1,)
+    if any(jnp.shape(leaf) != shape for leaf in jax.tree.leaves(found)[:-1]):
+        raise ValueError(
+            f"With {arms} arms, an estimate and its standard error must have shape {shape}, not "
+            f"{jnp.shape(found.estimate)} and {jnp.shape(found.standard_error)}."
+        )
+
+
 class RunShape(NamedTuple):
     """What an estimator knows in advance. It is not told when the run will end."""
 
     num_arms: int
     num_states: int
     dtype: Any
+    pattern: Pattern = DENSE
+
+    @staticmethod
+    def of(system: System) -> "RunShape":
+        """It must be static, so it leaves out a fitted model's jumps."""
+        pattern = jax.tree.map(lambda _: None, system.pattern)
+        return RunShape(system.num_arms, system.num_states, system.dtype, pattern)
 
 
 class Estimator(eqx.Module):
@@ -83,7 +104,7 @@ class TallyEstimator(Estimator):
     """An estimator that needs only a tally. The simulator builds that without forming blocks."""
 
     def init(self, shape: RunShape) -> Tally:
-        return Tally.empty(shape.num_arms, shape.num_states, shape.dtype)
+        return Tally.empty(*shape)
 
     def update(self, accumulator: Tally, block: Block) -> Tally:
         return accumulator.add(block)

@@ -6,10 +6,10 @@ from jaxtyping import Array, Float
 
 from .._arrays import add_up, matmul
 from .._status import Status, first_failure, raise_on_failure, require
-from ..markov._excursions import excursions
 from ..markov._fit import DEFAULT_PRIOR, check_every_arm_ran, fit, well_supported
 from ..markov._lanes import cell_sums, row_sums
 from ..markov._model import Model, check_model
+from ..markov._solving import solve
 from ..markov._tally import Tally
 from ._contract import Estimate, TallyEstimator
 
@@ -41,8 +41,9 @@ def slopes(model: Model, visits: Array) -> Estimate:
     check_model(model)
 
     def against_control(arm: Array) -> tuple[Array, Array, Array]:
-        pair = jax.tree.map(lambda leaf: jnp.stack([leaf[0], leaf[arm]]), (model, visits))
-        return _slope(*pair)
+        arrays = model.transitions, model.rewards, model.reward_variance, visits
+        *pair, counts = (jnp.stack([each[0], each[arm]]) for each in arrays)
+        return _slope(Model(*pair, pattern=model.pattern), counts)
 
     if model.num_arms == 2:
         return Estimate.with_interval(*_slope(model, visits))
@@ -53,23 +54,24 @@ def slopes(model: Model, visits: Array) -> Estimate:
 def _slope(pair: Model, counts: Array) -> tuple[Array, Array, Array]:
     """The estimate for two arms, its standard error, and a status."""
     moves, visits = pair.transitions, counts.astype(pair.transitions.dtype)
-    chain = excursions(add_up(moves) / 2, visits.sum(axis=0).argmax())
+    chain = solve(pair.pattern, add_up(moves) / 2, visits.sum(axis=0).argmax())
     law = chain.stationary
 
     def potential(by_state: Array) -> Array:
-        return matmul(chain.visits, by_state - matmul(law, by_state))
+        """At the end of each edge."""
+        return pair.pattern.ahead(chain.potential(by_state - matmul(law, by_state)))
 
     # Rewards are measured from one that is often paid, so that an offset costs no digits.
     rewards = pair.rewards - matmul(law, row_sums(moves[0] * pair.rewards[0]))
-    outcomes = rewards + potential(add_up(cell_sums(moves * rewards)) / 2)[None, None]
+    outcomes = rewards + potential(add_up(cell_sums(moves * rewards)) / 2)[None]
     control, treated = cell_sums(moves * outcomes)
     advantage = treated - control
 
     # A move also shifts the estimate through g, by way of ρ's slope, and through ρ itself.
-    drift = matmul(matmul(law, moves[1] - moves[0]), chain.visits)
+    drift = chain.law_shift(pair.pattern.onward(law, moves[1] - moves[0]))
     law_slope = drift - drift.sum() * law
     pull = jnp.stack([law_slope / 2 - law, law_slope / 2 + law])[..., None]
-    influence = pull * outcomes + (law[:, None] * potential(advantage)[None] / 2)[None]
+    influence = pull * outcomes + (law[:, None] * potential(advantage) / 2)[None]
     spread = _variances(moves, influence) + cell_sums(moves * pull**2 * pair.reward_variance)
     error = jnp.sqrt((spread / jnp.maximum(visits, 1)).sum())
 
@@ -81,5 +83,5 @@ def _slope(pair: Model, counts: Array) -> tuple[Array, Array, Array]:
     return matmul(law, advantage), error, status
 
 
-def _variances(moves: Array, values: Float[Array, "2 S S"]) -> Float[Array, "2 S"]:
+def _variances(moves: Array, values: Float[Array, "2 S D"]) -> Float[Array, "2 S"]:
     return cell_sums(moves * (values - cell_sums(moves * values)[..., None]) ** 2)

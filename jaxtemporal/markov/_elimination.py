@@ -25,11 +25,30 @@ def expected_visits(
 
     The root's own column is left holding scratch values.
     """
-    chains, size = transitions.shape[:2]
-    if size > (MOST_STATES_IN_LANES if chains >= 8 else 48):
-        return _panel_by_panel(transitions[..., 0], root[..., 0], leak)[..., None]
     _, columns = _indices(transitions)
-    return _state_by_state(jnp.where(columns == root, transitions + leak, transitions), root)
+    if _is_small(transitions):
+        return _state_by_state(jnp.where(columns == root, transitions + leak, transitions), root)
+    exits = jnp.take_along_axis(transitions, root, axis=2, mode="promise_in_bounds")[..., 0, 0]
+    moves = jnp.where(columns == root, 0, transitions)[..., 0]
+    return _panel_by_panel(moves, exits + leak)[..., None]
+
+
+def visits_before_exit(
+    moves: Float[Array, "chains S S"], exits: Float[Array, "chains S"]
+) -> Float[Array, "chains S S"]:
+    """The same for chains that end, with these chances. The diagonal of the moves is ignored."""
+    return (_until_exit if _is_small(moves) else _panel_by_panel)(moves, exits)
+
+
+def _until_exit(moves: Array, exits: Array) -> Array:
+    chains, size = exits.shape
+    table = jnp.concatenate([moves, exits[..., None]], axis=2)[..., None]
+    return _state_by_state(table, jnp.full((chains, 1, 1, 1), size, jnp.int32))[:, :, :size, 0]
+
+
+def _is_small(table: Array) -> bool:
+    chains, size = table.shape[:2]
+    return size <= (MOST_STATES_IN_LANES if chains >= 8 else 48)
 
 
 def _indices(table: Array) -> tuple[Array, Array]:
@@ -62,17 +81,14 @@ def _state_by_state(table: Array, root: Array) -> Array:
     return lax.fori_loop(first, np.int32(rows.size), pivot, (table, *cross(table, first)))[0]
 
 
-def _panel_by_panel(table: Float[Array, "chains S S"], root: Array, leak: float) -> Array:
+def _panel_by_panel(table: Float[Array, "chains S S"], exits: Array) -> Array:
     """Pivot on a panel of states at once, which turns most of the work into matrix products."""
-    chains, size, _ = table.shape
+    size = table.shape[1]
     width = 8 if size <= 64 else 16 if size <= 256 else 64
     extra = -size % width
     states = jnp.arange(size + extra, dtype=jnp.int32)
-    exits = jnp.take_along_axis(table, root, axis=2, mode="promise_in_bounds")[..., 0]
-    exits = jnp.pad(exits + leak, ((0, 0), (0, extra)), constant_values=1)
+    exits = jnp.pad(exits, ((0, 0), (0, extra)), constant_values=1)
     table = jnp.pad(table, ((0, 0), (0, extra), (0, extra)))
-    table = jnp.where(states[None, None] == root, 0, table)
-    last_column = jnp.full((chains, 1, 1, 1), width, jnp.int32)
 
     def pivot(carry: tuple[Array, Array], start: Array) -> tuple[tuple[Array, Array], None]:
         def panel(array: Array, axis: int) -> Array:
@@ -84,8 +100,7 @@ def _panel_by_panel(table: Float[Array, "chains S S"], root: Array, leak: float)
         outside = 1 - matmul(jnp.ones(width, table.dtype), identity)
         rows, panel_exits = panel(table, 1), panel(exits, 1)
         leaving = panel_exits + matmul(rows, (states >= start + width).astype(table.dtype))
-        block = jnp.concatenate([panel(rows, 2), leaving[..., None]], axis=2)
-        visits = _state_by_state(block[..., None], last_column)[:, :, :width, 0]
+        visits = _until_exit(panel(rows, 2), leaving)
         rows = matmul(visits, rows * outside[None, None] + identity[None])
         columns = panel(table, 2) * outside[None, :, None] + identity.T[None]
         table = table * (outside[None] * outside[:, None])[None] + _product(columns, rows)

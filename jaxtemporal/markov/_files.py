@@ -12,19 +12,25 @@ from .._machine import check_memory
 from ._model import Model
 
 _VERSION = 1
-_REQUIRED, _OPTIONAL = ("transitions", "rewards"), ("reward_variance", "version")
+_REQUIRED, _OPTIONAL = ("transitions", "rewards"), ("reward_variance", "successors", "version")
 # Parsed JSON takes several times the room of its text.
 _BYTES_A_CHARACTER = 12
 
 
 def load_model(path: str | os.PathLike[str]) -> Model:
-    """Read a .json or .npz file with `transitions`, `rewards` and optionally `reward_variance`."""
+    """Read a .json or .npz file of `transitions`, `rewards`, and optionally `reward_variance`.
+
+    With `successors` too it is a sparse model, whose `transitions` are their probabilities.
+    """
     file = Path(path)
     readers = {".json": _read_json, ".npz": _read_npz}
     try:
         if file.suffix.lower() not in readers:
             raise ValueError("A model file's name must end in .json or .npz.")
-        return Model(**_arguments(readers[file.suffix.lower()](file)))
+        fields = _arguments(readers[file.suffix.lower()](file))
+        if "successors" not in fields:
+            return Model(**fields)
+        return Model.from_successors(probabilities=fields.pop("transitions"), **fields)
     except (ValueError, zipfile.BadZipFile, RecursionError) as error:
         raise ValueError(f"{file}: {error}") from None
 
@@ -60,9 +66,7 @@ def _arguments(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         fields[name] = value
     if not np.array_equal(version := fields.pop("version", _VERSION), _VERSION):
         raise ValueError(f"The file has format version {version}; this release reads {_VERSION}.")
-    expected = (
-        f"A model file has {' and '.join(_REQUIRED)}, and may have {' and '.join(_OPTIONAL)}."
-    )
+    expected = f"A model file has {' and '.join(_REQUIRED)}, and may have {', '.join(_OPTIONAL)}."
     for name in fields:
         if name not in _REQUIRED + _OPTIONAL:
             raise ValueError(f"{name!r} is not known. {expected}")

@@ -9,6 +9,7 @@ from .._arrays import add_up, as_nonnegative, ratio
 from .._status import is_eager
 from ._lanes import cell_sums, row_sums
 from ._model import Model
+from ._pattern import Pattern, Sparse
 from ._tally import Tally
 
 DEFAULT_PRIOR = 0.5
@@ -16,6 +17,8 @@ DEFAULT_PRIOR = 0.5
 _PRIOR_FADE = 4
 # The same for the imaginary move to the busiest state, in visits to the state that it leaves.
 _LIFELINE_FADE = 30
+# A large model has thousands of thin states, whose moves to the busiest would bias the fit.
+_MOST_LIFELINES = 32
 
 
 def fit(tally: Tally, *, prior: ArrayLike = DEFAULT_PRIOR) -> Model:
@@ -35,7 +38,8 @@ def fit(tally: Tally, *, prior: ArrayLike = DEFAULT_PRIOR) -> Model:
     [[0.5, 0.5], [1.0, 0.0]]
     """
     check_every_arm_ran(tally)
-    return Model(*_fit(tally, as_nonnegative(prior, "prior")))
+    pattern, *arrays = _fit(tally, as_nonnegative(prior, "prior"))
+    return Model(*arrays, pattern=pattern)
 
 
 def check_every_arm_ran(tally: Tally) -> None:
@@ -53,20 +57,38 @@ def well_supported(stationary: Float[Array, "A S"], visits: Array, prior: Array 
 
 
 @jax.jit
-def _fit(tally: Tally, prior: Array) -> tuple[Array, Array, Array]:
-    counts = tally.counts.astype(tally.mean.dtype)
-    transitions = _transitions(counts, jnp.asarray(prior, counts.dtype))
-    return transitions, _rewards(counts, tally.mean), ratio(tally.spread, counts)
-
-
-def _transitions(counts: Float[Array, "A S S"], prior: Array) -> Float[Array, "A S S"]:
-    visits = cell_sums(counts)[..., None]
-    by_state = visits.sum(axis=0)
+def _fit(tally: Tally, prior: Array) -> tuple[Pattern, Array, Array, Array]:
+    pattern, counts = tally.pattern, tally.counts.astype(tally.mean.dtype)
+    by_state = cell_sums(counts).sum(axis=0)
     busiest = jax.nn.one_hot(by_state.argmax(), len(by_state), dtype=counts.dtype)
-    # Without the lifeline, a path's last excursion into new states would be a closed class.
-    lifeline = jnp.exp(-by_state / _LIFELINE_FADE)
-    pooled = (add_up(counts) + lifeline * busiest[None]) / (by_state + lifeline)
-    leaving = pooled * (1 - jnp.eye(len(pooled), dtype=counts.dtype))
+    if not (isinstance(pattern, Sparse) and pattern.landing is not None):
+        pattern = pattern.with_jumps(busiest)
+    counts, mean, spread = map(pattern.widened, (counts, tally.mean, tally.spread))
+    lifelines = _lifelines(tally, by_state)[:, None] * pattern.jump(busiest)[None]
+    transitions = _transitions(pattern, counts, lifelines, jnp.asarray(prior, counts.dtype))
+    return pattern, transitions, _rewards(counts, mean), ratio(spread, counts)
+
+
+def arrivals(tally: Tally) -> Float[Array, " S"]:
+    """How many more times each state was entered than left: paths end where this is positive."""
+    flows = add_up(tally.counts)
+    return tally.pattern.inflow(flows) - flows.sum(axis=1, dtype=flows.dtype)
+
+
+def _lifelines(tally: Tally, visits: Float[Array, " S"]) -> Float[Array, " S"]:
+    """Without these, a path's last excursion into new states would be a closed class."""
+    fading = jnp.exp(-visits / _LIFELINE_FADE)
+    share = jnp.minimum(_MOST_LIFELINES / jnp.where(visits > 0, fading, 0).sum(), 1)
+    return fading * jnp.where(arrivals(tally) > 0, 1, jax.lax.stop_gradient(share))
+
+
+def _transitions(
+    pattern: Pattern, counts: Float[Array, "A S D"], lifelines: Float[Array, "S D"], prior: Array
+) -> Float[Array, "A S D"]:
+    visits = cell_sums(counts)[..., None]
+    pooled = add_up(counts) + lifelines
+    pooled /= row_sums(pooled)[:, None]
+    leaving = jnp.where(pattern.stays(len(pooled)), 0, pooled)
     imaginary = leaving * ratio(prior, row_sums(leaving))[:, None]
     fading = jnp.exp(-visits / _PRIOR_FADE * pooled[None])
     unvisited = (visits == 0).astype(counts.dtype)
@@ -74,7 +96,7 @@ def _transitions(counts: Float[Array, "A S S"], prior: Array) -> Float[Array, "A
     return moves / cell_sums(moves)[..., None]
 
 
-def _rewards(counts: Float[Array, "A S S"], mean: Array) -> Float[Array, "A S S"]:
+def _rewards(counts: Float[Array, "A S D"], mean: Array) -> Float[Array, "A S D"]:
     """A move that was not seen pays the mean of its cell, or else its state, or else all steps."""
     visits, earned = cell_sums(counts), cell_sums(counts * mean)
     by_state = visits.sum(axis=0)

@@ -9,11 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from .._arrays import matmul
+from .._arrays import add_up, matmul
 
 # XLA unrolls shorter loops instead of vectorising them.
 FEWEST_LANES = 48
 MOST_STATES_IN_LANES = 24
+# Many rows this short are added up term by term, which XLA fuses.
+_FEW_SLOTS = 12
 
 
 def fused_sum(array: Array, axis: int) -> Array:
@@ -21,13 +23,15 @@ def fused_sum(array: Array, axis: int) -> Array:
     return lax.reduce(array, array.dtype.type(0), lambda total, term: total - (-term), (axis,))
 
 
-def row_sums(matrix: Float[Array, "S S *lanes"]) -> Float[Array, "S *lanes"]:
+def row_sums(matrix: Float[Array, "S D *lanes"]) -> Float[Array, "S *lanes"]:
+    if matrix.shape[1] <= _FEW_SLOTS < len(matrix) // _FEW_SLOTS:
+        return add_up(matrix.swapaxes(0, 1))
     if matrix.ndim == 2:
         return matmul(matrix, jnp.ones(matrix.shape[1], matrix.dtype))
     return fused_sum(matrix, 1)
 
 
-def cell_sums(by_edge: Float[Array, "A S S"]) -> Float[Array, "A S"]:
+def cell_sums(by_edge: Float[Array, "A S D"]) -> Float[Array, "A S"]:
     return jax.vmap(row_sums)(by_edge)
 
 

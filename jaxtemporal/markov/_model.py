@@ -1,49 +1,130 @@
 """A system under each arm of an experiment, and the true effect."""
 
-from typing import Any
+import functools
+from typing import TYPE_CHECKING, Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+import numpy as np
+from jaxtyping import Array, Float, Int
 
-from .._arrays import as_numbers, as_rewards, float_dtype, matmul
+from .._arrays import as_numbers, as_rewards, float_dtype, matmul, ratio
 from .._display import Printable
 from .._status import Status, first_failure, is_eager, nan_on_failure, raise_on_failure
 from ._lanes import cell_sums
+from ._pattern import DENSE, Pattern, Sparse
 from ._poisson import PoissonSolution, solve_chain
-from ._validation import check_chains, check_dense_size, normalised
+from ._solving import each_chain
+from ._validation import check_chains, check_size, normalised
+from .sparse._building import from_phases, from_scipy, from_successors, holds_scipy, on_edges
 
 
-class Model(Printable):
+class System(Printable):
+    """What a design may know of any system: a `Model`, or a user's own `Simulator`."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def num_arms(self) -> int: ...
+        @property
+        def num_states(self) -> int: ...
+        @property
+        def dtype(self) -> np.dtype: ...
+        @property
+        def pattern(self) -> Pattern: ...
+
+
+class Model(System):
     """One Markov chain for each of A arms, on the same S states. Arm 0 is the control.
 
     Args:
-        transitions: shape (A, S, S). Rows sum to 1, and each arm has one recurrent class.
-        rewards: the mean reward of each state, (A, S), or of each move, (A, S, S).
-        reward_variance: the variance of normal noise on a reward: a scalar, or shaped like rewards.
+        transitions: shape (A, S, S), or a SciPy sparse matrix for each arm. Rows sum to 1, and each
+            arm has one recurrent class.
+        rewards: the mean reward of each state, (A, S), or of each move, in the transitions' form.
+        reward_variance: the variance of normal noise on a reward: a scalar, or in either form.
+        pattern: another model's, to give it new numbers. Moves then have shape (A, S, D).
 
     >>> model = Model([[[0.5, 0.5], [0.5, 0.5]], [[0.2, 0.8], [0.2, 0.8]]], [[0, 1], [0, 1]])
     >>> print(f"{treatment_effect(model):.3f}")
     0.300
     """
 
-    transitions: Float[Array, "A S S"]
-    rewards: Float[Array, "A S"] | Float[Array, "A S S"]
-    reward_variance: Float[Array, "A S"] | Float[Array, "A S S"]
+    transitions: Float[Array, "A S D"]
+    rewards: Float[Array, "A S"] | Float[Array, "A S D"]
+    reward_variance: Float[Array, "A S"] | Float[Array, "A S D"]
+    pattern: Pattern = eqx.field(default=DENSE, repr=False)
 
-    def __init__(self, transitions: Any, rewards: Any, reward_variance: ArrayLike = 0.0) -> None:
+    def __init__(
+        self,
+        transitions: Any,
+        rewards: Any,
+        reward_variance: Any = 0.0,
+        *,
+        pattern: Pattern = DENSE,
+    ) -> None:
+        if holds_scipy(transitions):
+            pattern, transitions, rewards, reward_variance = _read_scipy(
+                transitions, rewards, reward_variance
+            )
         dtype = float_dtype(transitions, rewards)
         transitions = as_numbers(transitions, "transitions")
         rewards = as_rewards(rewards, dtype)
         noise = as_numbers(reward_variance, "reward_variance")
-        _check_shapes(transitions.shape, rewards.shape, noise.shape)
-        check_dense_size(*transitions.shape[:2])
-        if is_eager(transitions, rewards, noise):
-            check_chains(transitions, rewards, noise, lambda index: f"arm {index[0]}")
+        _check_shapes(pattern, transitions.shape, rewards.shape, noise.shape)
+        check_size(*transitions.shape)
+        if is_eager(pattern, transitions, rewards, noise):
+            check_chains(pattern, transitions, rewards, noise, lambda index: f"arm {index[0]}")
         self.transitions = jnp.array(transitions, dtype)
         self.rewards = jnp.array(rewards, dtype)
         noise = jnp.array(noise, dtype)
         self.reward_variance = noise if noise.ndim else jnp.full(transitions.shape[:2], noise)
+        self.pattern = pattern
+
+    @staticmethod
+    def from_successors(
+        successors: Any, probabilities: Any, rewards: Any, reward_variance: Any = 0.0
+    ) -> "Model":
+        """A sparse model, which lists the D states that each state can move to.
+
+        Args:
+            successors: shape (A, S, D), or (S, D) if the arms share them. A row may repeat a state.
+                They must be known values, though the other arguments may be traced.
+            probabilities: shape (A, S, D).
+            rewards: the mean reward of each state, (A, S), or of each move, (A, S, D).
+            reward_variance: a scalar, or of either shape.
+
+        >>> successors = [[0, 1], [0, 2], [1, 2]]
+        >>> chances = [[[0.5, 0.5]] * 3, [[0.2, 0.8]] * 3]
+        >>> model = Model.from_successors(successors, chances, [[0, 1, 2]] * 2)
+        >>> print(f"{treatment_effect(model):.3f}")
+        0.714
+        """
+        if holds_scipy(successors) or holds_scipy(probabilities):
+            raise TypeError("Pass SciPy's matrices to Model itself: Model([P0, P1], rewards).")
+        arrays = _as_arrays("probabilities", probabilities, rewards, reward_variance)
+        if (shape := arrays[0].shape)[3:] or len(shape) < 3 or 0 in shape:
+            raise ValueError(f"probabilities must have shape (arms, states, slots), not {shape}.")
+        _check_values(shape, *(each.shape for each in arrays[1:]))
+        pattern, place = from_successors(successors, shape)
+        return Model(*map(place, arrays), pattern=pattern)
+
+    @staticmethod
+    def periodic(transitions: Any, rewards: Any, reward_variance: Any = 0.0) -> "Model":
+        """A model whose dynamics repeat every T steps. State x in phase t becomes state t·S + x.
+
+        Args:
+            transitions: shape (A, T, S, S): each phase's moves, which lead into the next phase.
+            rewards: the mean reward of each state, (A, T, S), or of each move, (A, T, S, S).
+            reward_variance: a scalar, or of either shape.
+        """
+        arrays = _as_arrays("transitions", transitions, rewards, reward_variance)
+        shape = arrays[0].shape
+        if len(shape) != 4 or 0 in shape or shape[2] != shape[3]:
+            raise ValueError(f"transitions must have shape (arms, phases, S, S), not {shape}.")
+        _check_values(shape, *(each.shape for each in arrays[1:]))
+        flat = (x.reshape(len(x), -1, *x.shape[3:]) if x.ndim else x for x in arrays)
+        return Model(*flat, pattern=from_phases(*shape[1:3]))
 
     @property
     def num_arms(self) -> int:
@@ -55,11 +136,53 @@ class Model(Printable):
         """S, the number of states."""
         return self.transitions.shape[-2]
 
+    @property
+    def dtype(self) -> np.dtype:
+        return self.transitions.dtype
 
-def _check_shapes(transitions: tuple, rewards: tuple, noise: tuple) -> None:
-    if len(transitions) != 3 or 0 in transitions or transitions[1] != transitions[2]:
+    @property
+    def successors(self) -> Int[Array, "S D"]:
+        """The state that each slot of `transitions` leads to."""
+        return self.pattern.successors(self.num_states)
+
+
+def _as_arrays(name: str, transitions: Any, rewards: Any, noise: Any) -> tuple[Any, Any, Any]:
+    dtype = float_dtype(transitions, rewards)
+    moves = as_numbers(transitions, name).astype(dtype)
+    return moves, as_rewards(rewards, dtype), as_numbers(noise, "reward_variance")
+
+
+def _read_scipy(matrices: Any, rewards: Any, noise: Any) -> tuple:
+    if getattr(matrices, "ndim", 3) != 3:
+        raise ValueError("transitions must be a list, with one sparse matrix for each arm.")
+    matrices = list(matrices)
+    pattern, transitions = from_scipy(matrices, float_dtype(*matrices))
+
+    def by_state_or_edge(values: Any, name: str) -> Any:
+        if holds_scipy(values) or as_numbers(values, name).ndim == 3:
+            return np.stack([on_edges(pattern, each, name) for each in values])
+        return values
+
+    return (
+        pattern,
+        transitions,
+        by_state_or_edge(rewards, "rewards"),
+        by_state_or_edge(noise, "reward_variance"),
+    )
+
+
+def _check_shapes(pattern: Pattern, transitions: tuple, rewards: tuple, noise: tuple) -> None:
+    if isinstance(pattern, Sparse):
+        rows = len(pattern.graph.successors), pattern.width(0)
+        if transitions[1:] != rows:
+            raise ValueError(f"On this pattern, an arm has shape {rows}, not {transitions[1:]}.")
+    elif len(transitions) != 3 or 0 in transitions or transitions[1] != transitions[2]:
         raise ValueError(f"transitions must have shape (arms, states, states), not {transitions}.")
-    allowed = transitions[:2], transitions
+    _check_values(transitions, rewards, noise)
+
+
+def _check_values(transitions: tuple, rewards: tuple, noise: tuple) -> None:
+    allowed = transitions[:-1], transitions
     if rewards not in allowed:
         raise ValueError(f"rewards must have shape {allowed[0]} or {allowed[1]}, not {rewards}.")
     if noise and noise not in allowed:
@@ -72,14 +195,18 @@ def _check_shapes(transitions: tuple, rewards: tuple, noise: tuple) -> None:
 def check_model(model: Any) -> None:
     """Refuse anything but one model with arms to compare."""
     if not isinstance(model, Model):
-        raise TypeError(f"Expected a jaxtemporal.Model, not {type(model).__name__}.")
+        advice = " For a simulator, use simulate, sweep or simulated_effect, or fit a model."
+        raise TypeError(
+            f"Expected a jaxtemporal.Model, not {type(model).__name__}."
+            + advice * isinstance(model, System)
+        )
     if model.transitions.ndim != 3:
         raise ValueError("This is a stack of models. Map the call over it with jax.vmap.")
     if model.num_arms < 2:
         raise ValueError("An experiment needs at least two arms, and this model has one.")
 
 
-def arm_transitions(model: Model) -> Float[Array, "A S S"]:
+def arm_transitions(model: Model) -> Float[Array, "A S D"]:
     """The transitions with their rounding removed, as every solver and the sampler use them.
 
     An impossible move has no derivative, since opening it by ε can move a variance by √ε.
@@ -99,10 +226,28 @@ def _normalised_arms_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]
     return rows, jnp.where(rows == 0, 0, change - rows * growth)
 
 
-def by_edge(values: Array) -> Float[Array, "A S S"]:
-    """Rewards or their variances, with one entry for each (arm, state, next state)."""
-    arms, states = values.shape[:2]
-    return jnp.broadcast_to(values.reshape(arms, states, -1), (arms, states, states))
+def by_edge(model: Model, values: Array) -> Float[Array, "A S D"]:
+    """The model's rewards or their variances, with one entry for each edge."""
+    return jnp.broadcast_to(
+        values if values.ndim == 3 else values[..., None], model.transitions.shape
+    )
+
+
+def as_dense(model: Model) -> Model:
+    """The same model, with a slot for every state. Slots that lead to one state are merged."""
+    if not isinstance(model.pattern, Sparse):
+        return model
+    transitions = arm_transitions(model)
+    as_matrices = jax.vmap(model.pattern.as_matrix)
+    matrices = as_matrices(transitions)
+
+    def mean(values: Array) -> Array:
+        return ratio(as_matrices(transitions * values), matrices)
+
+    rewards, noise = (by_edge(model, each) for each in (model.rewards, model.reward_variance))
+    merged = mean(rewards)
+    apart = rewards - jnp.take_along_axis(merged, model.successors[None], axis=2)
+    return Model(matrices, merged, mean(noise + apart**2))
 
 
 def by_state(transitions: Array, values: Array) -> Float[Array, "A S"]:
@@ -117,9 +262,9 @@ def against_control(values: Float[Array, " A"]) -> Array:
 
 def solve_arms(model: Model, guesses: Array | None = None) -> tuple[PoissonSolution, Array]:
     """Each arm's solution, as `solve_chain` gives it, and the effects against arm 0."""
-    guesses = jnp.zeros(model.num_arms, jnp.int32) if guesses is None else guesses
-    solution, offset = jax.vmap(solve_chain)(
-        arm_transitions(model), model.rewards, model.reward_variance, guesses
+    arms = arm_transitions(model), model.rewards, model.reward_variance, guesses
+    solution, offset = each_chain(
+        model.pattern, functools.partial(solve_chain, model.pattern), *arms
     )
     return solution, against_control((offset - offset[0]) + (solution.gain - solution.gain[0]))
 

@@ -45,6 +45,7 @@ def _draw(keys: Array, fitted: Model, tally: Tally) -> Model:
         moves = jax.nn.softmax(logs, where=possible)
         shifts = error * jax.random.normal(for_rewards, error.shape, error.dtype)
         transitions = (1 - _KEPT) * moves + _KEPT * fitted.transitions
-        return Model(transitions, fitted.rewards + shifts[..., None], fitted.reward_variance)
+        rewards = fitted.rewards + shifts[..., None]
+        return Model(transitions, rewards, fitted.reward_variance, pattern=fitted.pattern)
 
     return jax.vmap(draw)(keys)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,24 +13,32 @@ from .._arrays import as_count, as_numbers, as_rewards, float_dtype, ratio
 from .._display import Printable
 from .._status import is_eager
 from ._block import Block
-from ._validation import check_dense_size
+from ._pattern import DENSE, MOST_DENSE_STATES, Pattern, Sparse
+from ._validation import check_size
+from .sparse._building import from_moves
 
 # Sums of this many float32 terms are still accurate; longer paths are merged from pieces.
-_PIECE = 2**13
+PIECE = 2**13
 
 
 class Tally(Printable):
-    """The moves seen along each edge, (arm, state, next state), and the rewards they paid.
+    """The moves seen along each edge, (arm, state, slot), and the rewards they paid.
 
     Attributes:
         counts: the number of moves.
         mean: their mean reward, or zero where there were none.
         spread: the sum of their rewards' squared distances from that mean.
+        successors: the state that each slot leads to. In a dense tally, slot y leads to state y.
     """
 
-    counts: Int[Array, "A S S"]
-    mean: Float[Array, "A S S"]
-    spread: Float[Array, "A S S"]
+    counts: Int[Array, "A S D"]
+    mean: Float[Array, "A S D"]
+    spread: Float[Array, "A S D"]
+    pattern: Pattern = eqx.field(default=DENSE, repr=False)
+
+    @property
+    def successors(self) -> Int[Array, "S D"]:
+        return self.pattern.successors(self.counts.shape[-2])
 
     @property
     def visits(self) -> Int[Array, "A S"]:
@@ -37,10 +46,12 @@ class Tally(Printable):
         return self.counts.sum(axis=-1, dtype=self.counts.dtype)
 
     @classmethod
-    def empty(cls, num_arms: int, num_states: int, dtype: Any = float) -> "Tally":
+    def empty(
+        cls, num_arms: int, num_states: int, dtype: Any = float, pattern: Pattern = DENSE
+    ) -> "Tally":
         """The tally of no steps."""
-        zeros = jnp.zeros((num_arms, num_states, num_states), dtype)
-        return cls(zeros.astype(jnp.int32), zeros, zeros)
+        zeros = jnp.zeros((num_arms, num_states, pattern.width(num_states)), dtype)
+        return cls(zeros.astype(jnp.int32), zeros, zeros, pattern)
 
     @classmethod
     def from_path(
@@ -51,11 +62,13 @@ class Tally(Printable):
         *,
         num_states: int | None = None,
         num_arms: int | None = None,
+        pattern: Pattern | None = None,
     ) -> "Tally":
         """Tally n steps, given their n + 1 states, n arms and n rewards.
 
         States and arms count from 0. Their numbers default to what the path shows, and must be
-        given under `jit` or `vmap`.
+        given under `jit` or `vmap`. The tally is on the `pattern` of a model, if one is given.
+        Otherwise it is dense, or beyond 1,024 states holds only the moves that the path makes.
 
         >>> Tally.from_path([0, 1, 1, 0], [0, 1, 1], [2.0, 0.0, 1.0]).visits.tolist()
         [[1, 0], [0, 2]]
@@ -71,18 +84,34 @@ class Tally(Printable):
                 f"{states.shape}, {arms.shape} and {rewards.shape}."
             )
         as_count(arms.size, "The number of steps")
+        if isinstance(pattern, Sparse):
+            num_states = len(pattern.graph.successors)
         num_states = _count_labels(states, "state", num_states)
         num_arms = _count_labels(arms, "arm", num_arms)
-        check_dense_size(num_arms, num_states)
         if is_eager(rewards) and not (finite := np.isfinite(rewards)).all():
             raise ValueError(f"The reward at step {finite.argmin()} is NaN or infinite.")
         states, arms = states.astype(np.int32), arms.astype(np.int32)
-        return _tally_path(states, arms, rewards, num_arms, num_states)
+        if pattern is None and num_states > MOST_DENSE_STATES and is_eager(states):
+            check_size(num_arms, num_states, 1)
+            pattern = from_moves(
+                num_states, np.asarray(states[:-1]), np.asarray(states[1:])
+            ).pattern
+        pattern = DENSE if pattern is None else pattern
+        check_size(num_arms, num_states, pattern.width(num_states))
+        tally = _tally_path(pattern, states, arms, rewards, num_arms, num_states)
+        if is_eager(tally) and isinstance(pattern, Sparse) and np.isnan(tally.mean).any():
+            step = int(pattern.slot(jnp.asarray(states[:-1]), jnp.asarray(states[1:])).argmin())
+            raise ValueError(
+                f"Step {step} moves from state {states[step]} to {states[step + 1]}, which the "
+                "pattern does not allow."
+            )
+        return tally
 
     def add(self, block: Block) -> "Tally":
         """This tally with a block of steps added."""
         shape, size = self.counts.shape, self.counts.size
-        edges = (block.arm * shape[1] + block.state) * shape[2] + block.next_state
+        slot = self.pattern.slot(block.state, block.next_state)
+        edges = (block.arm * shape[1] + block.state) * shape[2] + slot
         edges = jnp.where(block.valid, edges, size)
 
         def total(values: Array) -> Array:
@@ -93,21 +122,55 @@ class Tally(Printable):
         rough = ratio(total(block.reward), weights)
         mean = rough + ratio(total(block.reward - rough[edges]), weights)
         spread = total((block.reward - mean[edges]) ** 2)
-        return self.merge(Tally(*(each.reshape(shape) for each in (counts, mean, spread))))
+        # A traced move that has no slot cannot raise, and must not pass for another.
+        mean = jnp.where((block.valid & (slot < 0)).any(), jnp.nan, mean)
+        counts, mean, spread = (each.reshape(shape) for each in (counts, mean, spread))
+        return self.merge(Tally(counts, mean, spread, self.pattern))
 
     def merge(self, other: "Tally") -> "Tally":
         """The tally of both sets of steps, such as two days' or two regions'."""
-        if self.counts.shape != other.counts.shape:
+        if self.counts.shape[:-1] != other.counts.shape[:-1]:
             raise ValueError(
                 f"Tallies of shapes {self.counts.shape} and {other.counts.shape} cannot be merged. "
                 "Give both the same num_states and num_arms."
             )
+        if not self.pattern.matches(other.pattern):
+            return _on_all_moves(self, other)
         counts = self.counts + other.counts
         own, total = self.counts.astype(self.mean.dtype), counts.astype(self.mean.dtype)
         share = ratio(other.counts.astype(total.dtype), total)
         shift = other.mean - self.mean
         spread = self.spread + other.spread + own * share * shift * shift
-        return Tally(counts, self.mean + share * shift, spread)
+        return Tally(counts, self.mean + share * shift, spread, self.pattern)
+
+
+def _on_all_moves(first: Tally, second: Tally) -> Tally:
+    """The merger of two tallies whose patterns differ."""
+    if not is_eager(first, second):
+        raise ValueError("Under jit or vmap, tallies to be merged must have one pattern.")
+    arms, states = first.counts.shape[:2]
+    arm, source, target, counts, mean, spread = map(
+        np.concatenate, zip(*map(_seen, (first, second)), strict=True)
+    )
+    pattern, slots = from_moves(states, source, target)
+    shape = arms, states, pattern.fixed_width
+    edges = np.ravel_multi_index((arm, source, slots), shape)
+
+    def total(values: np.ndarray) -> np.ndarray:
+        return np.bincount(edges, values, np.prod(shape))
+
+    pooled = total(counts * mean.astype(float)) / np.maximum(total(counts), 1)
+    sums = total(counts), pooled, total(spread + counts * (mean - pooled[edges]) ** 2)
+    counts, mean, spread = (each.reshape(shape) for each in sums)
+    dtype = first.mean.dtype
+    return Tally(jnp.int32(counts), jnp.asarray(mean, dtype), jnp.asarray(spread, dtype), pattern)
+
+
+def _seen(tally: Tally) -> tuple[np.ndarray, ...]:
+    """Each seen edge's arm, state and next state, and its three numbers."""
+    arm, state, slot = edges = np.nonzero(np.asarray(tally.counts))
+    numbers = (np.asarray(each)[edges] for each in (tally.counts, tally.mean, tally.spread))
+    return arm, state, np.asarray(tally.successors)[state, slot], *numbers
 
 
 def _count_labels(labels: Any, kind: str, count: int | None) -> int:
@@ -130,12 +193,12 @@ def _count_labels(labels: Any, kind: str, count: int | None) -> int:
     return count or int(labels.max()) + 1
 
 
-@jax.jit(static_argnums=(3, 4))
+@jax.jit(static_argnums=(4, 5))
 def _tally_path(
-    states: Array, arms: Array, rewards: Array, num_arms: int, num_states: int
+    pattern: Pattern, states: Array, arms: Array, rewards: Array, num_arms: int, num_states: int
 ) -> Tally:
-    empty = Tally.empty(num_arms, num_states, rewards.dtype)
-    length = min(max(_PIECE, empty.counts.size // 16), len(arms))
+    empty = Tally.empty(num_arms, num_states, rewards.dtype, pattern)
+    length = min(max(PIECE, empty.counts.size // 16), len(arms))
     step = jnp.arange(len(arms), dtype=jnp.int32)
     path = Block(
         step, states[:-1], arms, jnp.ones_like(rewards), rewards, states[1:], step, step >= 0
@@ -148,4 +211,4 @@ def _tally_path(
     in_range = ((states >= 0) & (states < num_states)).all() & (
         (arms >= 0) & (arms < num_arms)
     ).all()
-    return Tally(tally.counts, jnp.where(in_range, tally.mean, jnp.nan), tally.spread)
+    return Tally(tally.counts, jnp.where(in_range, tally.mean, jnp.nan), tally.spread, pattern)

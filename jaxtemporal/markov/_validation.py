@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from .._machine import check_memory
 from ._lanes import row_sums
+from ._pattern import Pattern, Sparse
 
 # Rows stored in float32, or printed to six decimals, miss 1 by less than this.
 _SUM_TOLERANCE = 1e-4
@@ -16,6 +17,8 @@ _SUM_TOLERANCE = 1e-4
 _LEAST_PROBABILITY = -2.5e-7
 # Copies of the transitions that the heaviest solver keeps alive.
 _WORKING_COPIES = 10
+# What a sparse solver keeps for each state, in slots.
+_SLOTS_A_STATE = 3
 
 Place = Callable[[tuple[int, ...]], str]
 
@@ -27,10 +30,14 @@ def normalised(rows: Float[Array, "rows n *lanes"]) -> Float[Array, "rows n *lan
     return rows * jnp.where(abs(sums - 1) <= _SUM_TOLERANCE, 1 / sums, jnp.nan)
 
 
-def check_dense_size(chains: int, states: int) -> None:
-    """Refuse transition matrices that could not be solved in memory."""
-    needed = _WORKING_COPIES * 8 * chains * states**2
-    check_memory(needed, f"{chains} dense chains of {states:,} states", "Use fewer states.")
+def check_size(chains: int, states: int, slots: int) -> None:
+    """Refuse transitions that could not be solved in memory."""
+    if slots == states:
+        kind, remedy = "dense ", "Use fewer states, or Model.from_successors."
+    else:
+        kind, remedy = "", f"Use fewer states, or fewer than {slots:,} successors from any one."
+    needed = _WORKING_COPIES * 8 * chains * states * (slots + _SLOTS_A_STATE * (slots < states))
+    check_memory(needed, f"{chains} {kind}chains of {states:,} states", remedy)
 
 
 def check_distributions(rows: Any, place: Place) -> None:
@@ -51,7 +58,9 @@ def check_distributions(rows: Any, place: Place) -> None:
     raise ValueError(f"The probabilities of {place(index)} {problem}.")
 
 
-def check_chains(transitions: Any, rewards: Any, reward_variance: Any, chain: Place) -> None:
+def check_chains(
+    pattern: Pattern, transitions: Any, rewards: Any, reward_variance: Any, chain: Place
+) -> None:
     """Name the first fault in a batch of chains. `chain` names one by its leading indices."""
     axes = np.ndim(transitions) - 2
 
@@ -72,11 +81,12 @@ def check_chains(transitions: Any, rewards: Any, reward_variance: Any, chain: Pl
             )
     possible = np.asarray(transitions) > 0
     # A state that all others can enter leaves room for one class only.
-    for index in map(tuple, np.argwhere(~possible.all(axis=-2).any(axis=-1)).tolist()):
-        check_one_class(possible[index], chain(index))
+    doubtful = ~possible.all(axis=-2).any(axis=-1) | isinstance(pattern, Sparse)
+    for index in map(tuple, np.argwhere(doubtful).tolist()):
+        check_one_class(pattern.possible_moves(possible[index]), chain(index))
 
 
-def check_one_class(possible: np.ndarray, chain: str) -> None:
+def check_one_class(possible: Any, chain: str) -> None:
     """Name the recurrent classes of a chain that has several."""
     classes = recurrent_classes(possible)
     if len(classes) > 1:
@@ -87,14 +97,16 @@ def check_one_class(possible: np.ndarray, chain: str) -> None:
         )
 
 
-def recurrent_classes(possible: np.ndarray) -> list[np.ndarray]:
-    """The states of each closed class, given which moves are possible."""
-    from scipy.sparse import csgraph, csr_array
+def recurrent_classes(possible: Any) -> list[np.ndarray]:
+    """The states of each closed class, given a SciPy matrix of the possible moves."""
+    from scipy.sparse import csgraph
 
-    count, labels = csgraph.connected_components(csr_array(possible), connection="strong")
-    sources, targets = np.nonzero(possible)
+    count, labels = csgraph.connected_components(possible, connection="strong")
+    sources, targets = possible.nonzero()
     closed = np.setdiff1d(np.arange(count), labels[sources[labels[sources] != labels[targets]]])
-    return sorted((np.flatnonzero(labels == label) for label in closed), key=min)
+    members = np.flatnonzero(np.isin(labels, closed))
+    members = members[labels[members].argsort(kind="stable")]
+    return sorted(np.split(members, np.flatnonzero(np.diff(labels[members])) + 1), key=min)
 
 
 def _first(mask: np.ndarray) -> tuple[int, ...]:

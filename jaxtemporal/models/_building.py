@@ -2,11 +2,15 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, Float, Int
 
 from .._arrays import as_count, as_numbers, float_dtype
-from ..markov._validation import check_dense_size
+from ..markov._model import Model
+from ..markov._pattern import MOST_DENSE_STATES, Sparse
+from ..markov._validation import check_size
 
 
 def per_arm(values: Any, name: str) -> Float[Array, "A 1"]:
@@ -17,16 +21,35 @@ def per_arm(values: Any, name: str) -> Float[Array, "A 1"]:
     return jnp.asarray(array[:, None], float_dtype(values))
 
 
-def count_states(value: Any, name: str, least: int) -> int:
-    """A size parameter, refused before any matrix of that size is built."""
+def count_states(value: Any, name: str, least: int, slots: int | None = None) -> int:
+    """A size parameter, refused before any table of that size is built. No `slots` means dense."""
     count = as_count(value, name, least)
-    check_dense_size(2, count)
+    check_size(2, count, slots or count)
     return count
 
 
-def birth_death(up: Float[Array, "A S"], down: Float[Array, "#A S"]) -> Float[Array, "A S S"]:
-    """Chains that move one state up or down, or stay. A move past either end stays too."""
-    size = up.shape[1]
-    above, stay, below = (jnp.eye(size, k=k, dtype=up.dtype)[None] for k in (1, 0, -1))
-    moves = up[..., None] * above + down[..., None] * below
-    return moves + (1 - moves.sum(axis=2, keepdims=True)) * stay
+def from_edges(successors: np.ndarray, chances: Array, rewards: Array) -> Model:
+    """A model that is dense if it is small, so that its arrays can be read by state."""
+    model = Model(chances, rewards, pattern=Sparse.of(successors))
+    if len(successors) > MOST_DENSE_STATES:
+        return model
+    return Model(*_as_matrices(model))
+
+
+@jax.jit
+def _as_matrices(model: Model) -> tuple[Array, Array]:
+    matrices = jax.vmap(model.pattern.as_matrix)
+    rewards = model.rewards
+    return matrices(model.transitions), rewards if rewards.ndim == 2 else matrices(rewards)
+
+
+def neighbours(states: int) -> Int[np.ndarray, "S 3"]:
+    """One state down, the state itself, and one up. A move past either end stays."""
+    return np.clip(np.arange(states)[:, None] + np.array([-1, 0, 1]), 0, states - 1)
+
+
+def birth_death(up: Float[Array, "*rest S"], down: Array) -> Float[Array, "*rest S 3"]:
+    """The chances of moving to the `neighbours`."""
+    up, down = jnp.broadcast_arrays(up, down)
+    up, down = up.at[..., -1].set(0), down.at[..., 0].set(0)
+    return jnp.stack([down, 1 - (up + down), up], axis=-1)

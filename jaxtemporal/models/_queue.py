@@ -8,7 +8,7 @@ from jaxtyping import Array, ArrayLike
 
 from .._arrays import as_scalar
 from ..markov._model import Model
-from ._building import birth_death, count_states, per_arm
+from ._building import birth_death, count_states, from_edges, neighbours, per_arm
 
 
 def queue(states: int = 30, arrival: Any = (0.3, 0.4), departure: ArrayLike = 0.45) -> Model:
@@ -17,12 +17,12 @@ def queue(states: int = 30, arrival: Any = (0.3, 0.4), departure: ArrayLike = 0.
     Each step brings one arrival, unless the queue is full, or one departure, unless it is empty.
 
     Args:
-        states: the number of lengths.
+        states: the number of lengths. Above 1,024 the model is sparse.
         arrival: the chance of an arrival, for each arm.
         departure: the chance of a departure.
     """
-    states, departure = count_states(states, "states", 2), as_scalar(departure, "departure")
-    return Model(*_build(states, per_arm(arrival, "arrival"), departure))
+    states, departure = count_states(states, "states", 2, 3), as_scalar(departure, "departure")
+    return from_edges(neighbours(states), *_build(states, per_arm(arrival, "arrival"), departure))
 
 
 @jax.jit(static_argnums=0)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from ..markov._model import Model
-from ._building import birth_death, count_states, per_arm
+from ._building import birth_death, count_states, from_edges, neighbours, per_arm
 
 
 def rental(listings: int = 100, appeal: Any = (0.315, 0.3937)) -> Model:
@@ -17,10 +17,11 @@ def rental(listings: int = 100, appeal: Any = (0.315, 0.3937)) -> Model:
     with chance (N − s) / 2N.
 
     Args:
-        listings: N.
+        listings: N. From 1,024 up the model is sparse.
         appeal: v, for each arm.
     """
-    return Model(*_build(count_states(listings, "listings", 1), per_arm(appeal, "appeal")))
+    listings = count_states(listings, "listings", 1, 3)
+    return from_edges(neighbours(listings + 1), *_build(listings, per_arm(appeal, "appeal")))
 
 
 @jax.jit(static_argnums=0)
@@ -29,5 +30,4 @@ def _build(listings: int, appeal: Array) -> tuple[Array, Array]:
     booking = free * appeal / (2 * (listings + free * appeal))
     returning = jnp.broadcast_to((listings - free) / (2 * listings), booking.shape)
     transitions = birth_death(returning, booking)
-    booked = jnp.eye(listings + 1, k=-1, dtype=appeal.dtype)
-    return transitions, jnp.broadcast_to(booked, transitions.shape)
+    return transitions, jnp.zeros_like(transitions).at[:, 1:, 0].set(1)

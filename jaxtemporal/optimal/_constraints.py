@@ -83,7 +83,7 @@ def lost_rewards(model: Model, arms: PoissonSolution, effect: Array) -> Float[Ar
     best = jnp.append(0, effect).argmax()
     transitions = arm_transitions(model)
     rewards = by_state(transitions, model.rewards - model.rewards[best].ravel()[0])
-    rises = arms.potential[best][None] - arms.potential[best][:, None]
+    rises = model.pattern.rises(arms.potential[best])
     later = cell_sums((transitions[best][None] - transitions) * rises[None])
     losses = rewards[best][None] - rewards + later
     # Where the arms agree, rounding must not pass for a gain that a budget of zero could spend.

@@ -18,9 +18,10 @@ from jaxtyping import Array, Float, Int
 from .._arrays import matmul
 from .._display import Printable
 from .._status import Status, first_failure, nan_on_failure, raise_on_failure, require
-from ..markov._excursions import excursions
 from ..markov._lanes import cell_sums
 from ..markov._model import Model, arm_transitions, by_edge, check_model
+from ..markov._pattern import Pattern
+from ..markov._solving import solve
 from ._variance import mixed_chain
 
 # Differences within this many roundings are ties.
@@ -76,15 +77,17 @@ def optimal_control(model: Model) -> OptimalControl:
 def _optimal_control(model: Model) -> OptimalControl:
     transitions = arm_transitions(model)
     # Rewards run from 0 to 1, so that neither an offset nor a unit costs digits.
-    paid = by_edge(model.rewards)
+    paid = by_edge(model, model.rewards)
     lowest = lax.stop_gradient(jnp.where(transitions > 0, paid, jnp.inf).min())
     rewards = cell_sums(transitions * (paid - lowest))
     unit = lax.stop_gradient(jnp.where(rewards.any(), rewards.max(), 1))
     rewards /= unit
-    best = _search(*lax.stop_gradient((transitions, rewards)))
+    best = _search(*lax.stop_gradient((model.pattern, transitions, rewards)))
 
     policy = jax.nn.one_hot(best.arms, model.num_arms, dtype=rewards.dtype, axis=0)
-    stationary, gain, potential = _evaluate(transitions, rewards, policy, best.stationary.argmax())
+    stationary, gain, potential = _evaluate(
+        model.pattern, transitions, rewards, policy, best.stationary.argmax()
+    )
     stranded = _stranded(potential)
     potential = jnp.where(stranded, 0, potential)
     gain = lowest + unit * gain
@@ -97,14 +100,15 @@ def _optimal_control(model: Model) -> OptimalControl:
     return OptimalControl(*nan_on_failure(status, values), best.steps, status)
 
 
-def _search(transitions: Array, rewards: Array) -> _Iterate:
+def _search(pattern: Pattern, transitions: Array, rewards: Array) -> _Iterate:
     eps, states = float(jnp.finfo(rewards.dtype).eps), rewards.shape[1]
+    anywhere = jnp.full(states, 1 / states, rewards.dtype)
 
     def settle(start: _Iterate, restart: Array) -> tuple[_Iterate, None]:
-        chains = (1 - restart) * transitions + restart / states
+        restarting, chains = pattern.restarting(transitions, restart, anywhere)
         end = lax.while_loop(
             lambda now: now.changed & (now.steps < start.steps + 2 * states + 50),
-            lambda now: _improve(chains, rewards, now),
+            lambda now: _improve(restarting, chains, rewards, now),
             start,
         )
         # The state of most potential leads to the best class; the next pass starts from it.
@@ -117,16 +121,18 @@ def _search(transitions: Array, rewards: Array) -> _Iterate:
     return lax.scan(settle, start, jnp.array([eps**0.6, 0], rewards.dtype))[0]
 
 
-def _improve(transitions: Array, rewards: Array, now: _Iterate) -> _Iterate:
+def _improve(pattern: Pattern, transitions: Array, rewards: Array, now: _Iterate) -> _Iterate:
     """Evaluate a policy, and switch arm wherever another is better beyond rounding."""
     policy = jax.nn.one_hot(now.arms, len(rewards), dtype=rewards.dtype, axis=0)
-    stationary, _, potential = _evaluate(transitions, rewards, policy, now.stationary.argmax())
-    rises = transitions * (potential[None] - potential[:, None])[None]
+    stationary, _, potential = _evaluate(
+        pattern, transitions, rewards, policy, now.stationary.argmax()
+    )
+    rises = transitions * pattern.rises(potential)[None]
     values = rewards + cell_sums(rises)
     advantage = values - (policy * values).sum(axis=0, keepdims=True)
 
     differs = abs(transitions - mixed_chain(transitions, policy)[None])
-    size = 1 + cell_sums(differs * (abs(potential)[None] + abs(potential)[:, None])[None])
+    size = 1 + cell_sums(differs * (pattern.ahead(abs(potential)) + abs(potential)[:, None])[None])
     rounding = _ROUNDINGS * jnp.finfo(size.dtype).eps * size
     certain = jnp.where(advantage > rounding, advantage, 0)
     switch = certain.max(axis=0) > 0
@@ -136,19 +142,21 @@ def _improve(transitions: Array, rewards: Array, now: _Iterate) -> _Iterate:
     return _Iterate(arms, stationary, potential, gap, switch.any(), now.steps + 1)
 
 
-def _evaluate(transitions: Array, rewards: Array, policy: Array, guess: Array) -> tuple[Array, ...]:
+def _evaluate(
+    pattern: Pattern, transitions: Array, rewards: Array, policy: Array, guess: Array
+) -> tuple[Array, ...]:
     """The stationary law, gain and potential of the class that `guess` leads to.
 
     Another class's potential is huge, with the sign of the difference in gain. A slight handicap
     makes a tie count against it, so that improvement leads away from it.
     """
-    chain = excursions(mixed_chain(transitions, policy), guess)
+    chain = solve(pattern, mixed_chain(transitions, policy), guess)
     earned = (policy * rewards).sum(axis=0)
     gain = matmul(chain.stationary, earned)
     handicap = jnp.where(
-        _stranded(jnp.diagonal(chain.visits)), _ROUNDINGS * jnp.finfo(gain.dtype).eps, 0
+        _stranded(chain.times_to_root()), _ROUNDINGS * jnp.finfo(gain.dtype).eps, 0
     )
-    return chain.stationary, gain, matmul(chain.visits, earned - gain - handicap)
+    return chain.stationary, gain, chain.potential(earned - gain - handicap)
 
 
 def _stranded(values: Array) -> Array:

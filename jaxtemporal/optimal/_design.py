@@ -16,7 +16,7 @@ from .._status import (
     raise_on_failure,
     require,
 )
-from ..markov._model import Model, arm_transitions, check_model, solve_arms
+from ..markov._model import Model, check_model, solve_arms
 from ._constraints import (
     Constraints,
     as_limits,
@@ -97,7 +97,7 @@ def solve_design(
     arms, effect = solve_arms(model)
     relative, unit = root_weights(arms)
     losses = lost_rewards(model, arms, effect)
-    problem = Problem(arm_transitions(model), arms.stationary, relative)
+    problem = Problem.of(model, arms.stationary, relative)
     status = first_failure(*arms.status)
     if constraints is not None:
         problem = problem._replace(limits=as_limits(constraints, losses, exploring))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from .._arrays import matmul
 from ..markov._model import Model, arm_transitions, solve_arms
 from ._constraints import BUDGET, CAP, Constraints, as_limits, blended, lost_rewards
 from ._control import optimal_control
@@ -22,7 +23,7 @@ def least_loss(model: Model, constraints: Constraints) -> Float[Array, ""]:
     chains, costs, cap = blended(floor, arm_transitions(model)), blended(floor, costs), bounds[CAP]
 
     def cheapest(prices: Array) -> Float[Array, " 2"]:
-        control = optimal_control(Model(chains, -(costs * prices[None, None]).sum(axis=2)))
+        control = optimal_control(Model(chains, -matmul(costs, prices), pattern=model.pattern))
         return (control.occupancy[..., None] * costs).sum(axis=(0, 1))
 
     def narrow(carry: tuple) -> tuple:

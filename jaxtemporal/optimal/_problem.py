@@ -4,16 +4,23 @@ A floor is not a constraint here. Each step makes a free draw of an arm, which t
 overrules now and then, so the free draws follow blended chains, and need only be not negative.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from ..markov._excursions import excursions
+from .._arrays import matmul
+from ..markov._chain import Chain
+from ..markov._dense import Inverted
+from ..markov._lanes import cell_sums
+from ..markov._model import Model, arm_transitions
+from ..markov._pattern import DENSE, Pattern, Sparse
+from ..markov._solving import solve
 from ._constraints import Limits, blended, with_floor
 from ._metric import Metric
-from ._variance import least_occupancy, mixed_chain
+from ._variance import mixed_chain
 
 
 class Point(NamedTuple):
@@ -22,13 +29,15 @@ class Point(NamedTuple):
     policy: Float[Array, "A S"]
     kappa: Float[Array, "A S"]
     at_root: Float[Array, " S"]
-    visits_to_modes: Float[Array, "S A"]
+    visits_to_modes: Float[Array, "S A"] | None
+    regrets: Float[Array, "A S"] | None
     status: Int[Array, ""]
 
     @property
-    def basins(self) -> Float[Array, "S A"]:
+    def basins(self) -> Float[Array, "S A"] | None:
         """For each arm, the states that more likely reach its busiest state than the root."""
-        visits = self.visits_to_modes
+        if (visits := self.visits_to_modes) is None:
+            return None
         inside = visits > visits.max(axis=0, keepdims=True) / 2
         return (inside & (jnp.cumsum(inside, axis=1) == 1)).astype(visits.dtype)
 
@@ -48,18 +57,26 @@ class Point(NamedTuple):
 class Problem(NamedTuple):
     """Minimise Σ w/(past + κ). Weights enter as √w, at most 1, which has twice the range of w."""
 
-    transitions: Float[Array, "A S S"]
+    pattern: Pattern
+    transitions: Float[Array, "A S D"]
     stationary: Float[Array, "A S"]
     root_weights: Float[Array, "A S"]
     limits: Limits | None = None
     past: Float[Array, "A S"] | float = 0.0
+
+    @staticmethod
+    def of(model: Model, stationary: Array, root_weights: Array) -> "Problem":
+        pattern, transitions = model.pattern, arm_transitions(model)
+        if not pattern.is_large:
+            pattern, transitions = DENSE, jax.vmap(pattern.as_matrix)(transitions)
+        return Problem(pattern, transitions, stationary, root_weights)
 
     @property
     def floor(self) -> Array | None:
         return None if self.limits is None else self.limits.floor
 
     @property
-    def chains(self) -> Float[Array, "A S S"]:
+    def chains(self) -> Float[Array, "A S D"]:
         return blended(self.floor, self.transitions)
 
     @property
@@ -79,22 +96,41 @@ class Problem(NamedTuple):
     def variance(self, kappa: Array) -> Float[Array, ""]:
         return self.terms(kappa).sum()
 
-    def evaluate(self, odds: Float[Array, "A S"], shares: Array) -> Point:
+    def evaluate(self, odds: Float[Array, "A S"], shares: Array, charges: Any = 0) -> Point:
         """The point of the policy with these odds. `shares` is a rough guess at its occupancy."""
         policy = odds / odds.sum(axis=0, keepdims=True)
         mixed = mixed_chain(self.transitions, with_floor(self.floor, policy))
-        chain = excursions(mixed, shares.sum(axis=0).argmax())
-        mass = jnp.maximum(chain.stationary, least_occupancy(policy))
+        chain = solve(self.pattern, mixed, shares.sum(axis=0).argmax())
+        mass = jnp.maximum(chain.stationary, chain.least_share)
         kappa = jnp.maximum(policy * mass[None], 16 * float(jnp.finfo(mass.dtype).tiny))
-        visits = chain.visits[:, self.stationary.argmax(axis=1)]
-        return Point(policy, kappa, chain.at_root, visits, chain.status)
+        modes, at_root = self.stationary.argmax(axis=1), chain.at_root
+        visits = chain.visits[:, modes] if isinstance(chain, Inverted) else None
+        if isinstance(self.pattern, Sparse) and self.pattern.landing is not None:
+            # The projection leaves out the root's column, which is where jumps would fill it.
+            at_root = self.pattern.landing
+        regrets = self._regrets(chain, policy, kappa, charges) if self.pattern.is_large else None
+        return Point(policy, kappa, at_root, visits, regrets, chain.status)
+
+    def _regrets(self, chain: Chain, policy: Array, kappa: Array, charges: Any) -> Array:
+        """How much less each draw lowers V than its state's policy does, what follows included."""
+        gains = blended(self.floor, (self.root_weights / self.evidence(kappa)) ** 2) - charges
+        earned = (policy * gains).sum(axis=0)
+        potential = chain.potential(earned - matmul(chain.stationary, earned))
+        values = gains + cell_sums(self.chains * self.pattern.rises(potential)[None])
+        return (policy * values).sum(axis=0, keepdims=True) - values
 
     def slopes(self, point: Point, barriers: Array) -> tuple[Array, Array, Metric]:
         """How fast V falls with each true cell and the barrier with each draw, and the metric."""
         evidence, mass = self.evidence(point.kappa), point.kappa.sum(axis=0)
         pull, push = (self.root_weights / evidence) ** 2, barriers / point.kappa
+        resistance = push
+        if point.regrets is not None:
+            # A faint barrier lets a step take a poor draw far below zero, to feed a whole long tail
+            # from its first states. Each step would then mend only those.
+            resistance = jnp.where(pull < push, jnp.fmax(push, point.regrets / 4), push)
         # XLA would turn two divisions into one by a product, which underflows.
-        on_cells, on_draws = 2 * pull * (mass[None] / evidence), push * (mass[None] / point.kappa)
+        on_cells = 2 * pull * (mass[None] / evidence)
+        on_draws = resistance * (mass[None] / point.kappa)
         return pull, push, Metric.of(mass, on_cells, on_draws, self.floor)
 
     def without_transients(self, at_root: Array) -> "Problem":
@@ -102,6 +138,8 @@ class Problem(NamedTuple):
 
         They hold no occupancy, so K is unchanged, but their prices no longer depend on each other.
         """
+        if self.pattern.is_large:
+            return self
         possible = (self.transitions > 0).any(axis=0)
 
         def spread(carry: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -5,7 +5,7 @@ for the total and v for the flows, a cell's price is c(a,x) = λ + Σ_y P(a,x,y)
 every κ in K has Σ κc = λ. A limit Σ κe ≤ 0 adds μe to the prices, with μ ≥ 0, and then Σ κc ≤ λ.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,9 @@ from jaxtyping import Array, Float
 from .._arrays import add_up, matmul
 from ..markov._batches import in_small_batches
 from ..markov._lanes import cell_sums
+from ..markov._pattern import Pattern, Sparse
 from ._metric import Metric
+from ._sparse_projection import SparseFlows
 
 _PIECE = 16
 
@@ -32,38 +34,57 @@ class Multipliers(NamedTuple):
         return Multipliers(total, self.flows + by_state * (1 - at_root), self.limits + by_limit)
 
 
-def net_outflows(transitions: Array) -> Float[Array, "A S S"]:
-    """I − P for each arm, with a diagonal that is summed rather than subtracted."""
-    identity = jnp.eye(transitions.shape[1], dtype=transitions.dtype)[None]
-    moves = transitions * (1 - identity)
-    return identity * cell_sums(moves)[..., None] - moves
+class DenseFlows(NamedTuple):
+    """B, whose row (a,x) is that of I − P(a), with a diagonal that is summed, not subtracted."""
+
+    outflows: Float[Array, "A S S"]
+
+    def imbalance(self, kappa: Float[Array, "A S"]) -> Float[Array, " S"]:
+        """κ · B, the flow out of each state less the flow into it."""
+        return matmul(kappa.ravel(), lax.collapse(self.outflows, 0, 2))
+
+    def project(
+        self,
+        at_root: Array,
+        basins: Any,
+        metric: Metric,
+        residuals: Float[Array, "A S K"],
+        imbalance: Float[Array, "S K"],
+    ) -> tuple[Float[Array, "A S K"], Float[Array, "S K"]]:
+        """Remove from K residuals what prices can explain, by least squares in the metric.
+
+        Returns what is left, and the change of multipliers that leaves it. The step −H⁻¹ · left
+        changes K's equalities by `imbalance`. One flow equality follows from the others, so the
+        root's makes way for the total, in the multipliers and in the imbalance.
+        """
+        return _project(self.outflows, at_root, basins, metric, residuals, imbalance)
+
+
+def flows_of(pattern: Pattern, transitions: Float[Array, "A S D"]) -> DenseFlows | SparseFlows:
+    stays = pattern.stays(transitions.shape[1])[None]
+    moves = jnp.where(stays, 0, transitions)
+    if isinstance(pattern, Sparse):
+        return SparseFlows(pattern, moves)
+    return DenseFlows(jnp.where(stays, cell_sums(moves)[..., None], -moves))
 
 
 def prices(
-    transitions: Array, excesses: Float[Array, "A S J"], multipliers: Multipliers
+    pattern: Pattern, transitions: Array, excesses: Float[Array, "A S J"], multipliers: Multipliers
 ) -> Float[Array, "A S"]:
     """Each cell's price, from differences of v, which stay accurate where v itself is large."""
-    drops = multipliers.flows[:, None] - multipliers.flows[None]
-    for_limits = matmul(excesses, multipliers.limits)
-    return multipliers.total + cell_sums(transitions * drops[None]) + for_limits
+    rises = cell_sums(transitions * pattern.rises(multipliers.flows)[None])
+    return multipliers.total - rises + matmul(excesses, multipliers.limits)
 
 
-def project(
+def _project(
     outflows: Array,
     at_root: Array,
-    basins: Float[Array, "S A"],
+    basins: Array,
     metric: Metric,
-    residuals: Float[Array, "A S K"],
-    imbalance: Float[Array, "S K"] | None = None,
-) -> tuple[Float[Array, "A S K"], Float[Array, "S K"]]:
-    """Remove from K residuals what prices can explain, by least squares in the metric.
-
-    Returns what is left, and the change of multipliers that leaves it. The step −H⁻¹ · left then
-    keeps K's equalities, or changes them by `imbalance`. One flow equality follows from the others,
-    so the root's makes way for the total, in the multipliers and in the imbalance.
-    """
+    residuals: Array,
+    imbalance: Array,
+) -> tuple[Array, Array]:
     targets = -lax.collapse(metric.whiten(residuals), 0, 2)
-    imbalance = jnp.zeros_like(residuals[0]) if imbalance is None else imbalance
 
     def weighted(columns: Array) -> tuple[Array, Array]:
         # Scales span dozens of orders of magnitude; unscaled columns would underflow when squared.

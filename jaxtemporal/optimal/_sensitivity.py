@@ -22,7 +22,7 @@ from jaxtyping import Array, Float
 from .._arrays import matmul
 from ._pricing import responses, solve_pair
 from ._problem import Problem
-from ._projection import net_outflows, prices, project
+from ._projection import flows_of, prices
 from ._solver import Progress
 
 
@@ -58,7 +58,7 @@ def _optimum_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
         shift, problem = as_shift(unknowns), problem.without_transients(point.at_root)
         multipliers = end.multipliers.moved(point.at_root, shift.states, binding * shift.limits)
         kappa = point.kappa * (1 + shift.cells)
-        cost = prices(problem.chains, problem.excesses, multipliers)
+        cost = prices(problem.pattern, problem.chains, problem.excesses, multipliers)
         paid = (kappa * cost - end.barriers * jnp.log1p(shift.cells)).sum()
         return _variance(problem, kappa) + paid - multipliers.total
 
@@ -87,13 +87,13 @@ def _solve_roughly(problem: Problem, end: Progress, target: _Shift) -> _Shift:
     """(∇²L)⁻¹ target, with enough curvature in cells of no weight to keep half of the digits."""
     point, problem = end.point, problem.without_transients(end.point.at_root)
     least = float(jnp.finfo(point.kappa.dtype).eps) ** 0.5 * problem.variance(point.kappa)
-    metric = problem.slopes(point, end.barriers + least * point.kappa)[2]
+    metric = problem.slopes(point._replace(regrets=None), end.barriers + least * point.kappa)[2]
     residuals = jnp.concatenate(
         [(-target.cells / point.kappa)[..., None], problem.excesses], axis=2
     )
     imbalance = jnp.zeros_like(residuals[0]).at[:, 0].set(target.states)
-    outflows = net_outflows(problem.chains)
-    left, changes = project(outflows, point.at_root, point.basins, metric, residuals, imbalance)
+    flows = flows_of(problem.pattern, problem.chains)
+    left, changes = flows.project(point.at_root, point.basins, metric, residuals, imbalance)
 
     def step(left: Array) -> Array:
         return -metric.solve(left) / point.policy

@@ -20,7 +20,7 @@ from .._arrays import matmul, ratio
 from ._constraints import blended, room, with_floor
 from ._pricing import overruns, reprice, responses
 from ._problem import Point, Problem
-from ._projection import Multipliers, net_outflows, prices, project
+from ._projection import Multipliers, flows_of, prices
 
 _MOST_STEPS = 150
 _MOST_HALVINGS = 16
@@ -59,7 +59,7 @@ def minimise(
     point = problem.evaluate(odds, problem.root_weights)
     problem = problem.without_transients(point.at_root)
     chains, excesses = problem.chains, problem.excesses
-    outflows = net_outflows(chains)
+    flows = flows_of(problem.pattern, chains)
     eps = float(jnp.finfo(chains.dtype).eps)
     weighted = (problem.root_weights > 0).any(axis=0)
 
@@ -78,13 +78,14 @@ def minimise(
         pull, push, metric = problem.slopes(point, barriers)
         gradient = now.prices - blended(problem.floor, pull) - push
         residuals = jnp.concatenate([gradient[..., None], excesses], axis=2)
-        left, changes = project(outflows, point.at_root, point.basins, metric, residuals)
+        balanced = jnp.zeros_like(residuals[0])
+        left, changes = flows.project(point.at_root, point.basins, metric, residuals, balanced)
         repricing = now.multipliers.limits
         if problem.limits is not None:
             repricing = reprice(problem, kappa, repricing, responses(metric, left))
         mix = jnp.append(1, repricing)
         multipliers = now.multipliers.moved(point.at_root, matmul(changes, mix), repricing)
-        cost = prices(chains, excesses, multipliers)
+        cost = prices(problem.pattern, chains, excesses, multipliers)
         move = -metric.solve(matmul(left, mix))
 
         growth = with_floor(problem.floor, move) * (metric.mass[None] / problem.evidence(kappa))
@@ -94,7 +95,7 @@ def minimise(
         direction = move / point.policy
         # A step that stays in K to rounding needs no elimination. Rounding must not pile up.
         reach, moved = abs(direction).max(), kappa * (1 + direction)
-        imbalance = matmul(moved.ravel(), lax.collapse(outflows, 0, 2))
+        imbalance = flows.imbalance(moved)
         in_k = (abs(imbalance) <= 32 * eps * mass).all() & (now.steps < _MOST_UNCHECKED_STEPS)
         last = (reach < eps**0.25) & (_duality_gap(problem, kappa, bound) <= tolerance)
         trusted = last | (in_k & (reach < _TRUSTED_REACH))
@@ -201,7 +202,7 @@ def _search_line(
         change = length * direction
         # A long step towards zero is bent, to keep the probability positive.
         factor = jnp.where(change < -0.5, jnp.maximum(-0.25 / change, 0.05), 1 + change)
-        trial = problem.evaluate(point.policy * factor, point.kappa)
+        trial = problem.evaluate(point.policy * factor, point.kappa, charges)
         relief = barriers * jnp.log(trial.kappa / point.kappa)
         relief -= charges * (trial.kappa - point.kappa)
         return trial, length / 2, ~(problem.variance(trial.kappa) - relief.sum() <= ceiling)

@@ -17,9 +17,11 @@ from .._status import (
     raise_on_failure,
     require,
 )
-from ..markov._excursions import excursions
-from ..markov._model import Model, against_control, arm_transitions, check_model, solve_arms
+from ..markov._chain import least_occupancy
+from ..markov._model import Model, System, against_control, arm_transitions, check_model, solve_arms
+from ..markov._pattern import Pattern
 from ..markov._poisson import PoissonSolution
+from ..markov._solving import solve
 from ..markov._validation import check_distributions, check_one_class, normalised, recurrent_classes
 
 
@@ -54,7 +56,7 @@ def asymptotic_variance(model: Model, probabilities: ArrayLike) -> Float[Array, 
     return variance
 
 
-def as_policy(probabilities: Any, model: Model | None = None) -> Float[Array, "A S"]:
+def as_policy(probabilities: Any, model: System | None = None) -> Float[Array, "A S"]:
     """Check a table of each arm's chance in each state, against a model if one is given."""
     policy = as_numbers(probabilities, "probabilities")
     expected = "(arms, states)" if model is None else (model.num_arms, model.num_states)
@@ -62,7 +64,7 @@ def as_policy(probabilities: Any, model: Model | None = None) -> Float[Array, "A
         raise ValueError(f"probabilities must have shape {expected}, not {policy.shape}.")
     if is_eager(policy):
         check_distributions(np.asarray(policy).T, lambda index: f"the arms in state {index[0]}")
-    return jnp.array(policy, float if model is None else model.transitions.dtype)
+    return jnp.array(policy, float if model is None else model.dtype)
 
 
 def normalised_policy(policy: Float[Array, "A S"]) -> Float[Array, "A S"]:
@@ -70,14 +72,15 @@ def normalised_policy(policy: Float[Array, "A S"]) -> Float[Array, "A S"]:
     return normalised(policy.T).T
 
 
-def mixed_chain(transitions: Array, policy: Float[Array, "A S"]) -> Float[Array, "S S"]:
+def mixed_chain(transitions: Array, policy: Float[Array, "A S"]) -> Float[Array, "S D"]:
     """The chain that draws its arm from the policy at every step."""
     return add_up(policy[..., None] * transitions)
 
 
-def least_occupancy(like: Array) -> float:
-    """The share of steps below which a cell is negligible in this precision."""
-    return float(jnp.finfo(like.dtype).tiny) ** 0.75
+def markov_occupancy(pattern: Pattern, transitions: Array, policy: Array) -> tuple[Array, Array]:
+    """The share of steps in each cell under the policy, and a status."""
+    chain = solve(pattern, mixed_chain(transitions, policy))
+    return policy * chain.stationary[None], chain.status
 
 
 def step_variances(arms: PoissonSolution) -> Float[Array, "A S"]:
@@ -128,16 +131,17 @@ def check_reach(model: Model, policy: Array, needed: np.ndarray) -> None:
 
 
 def _possible_moves(model: Model, policy: Array) -> Any:
-    return ((np.asarray(policy)[..., None] > 0) & (np.asarray(model.transitions) > 0)).any(axis=0)
+    possible = (np.asarray(policy)[..., None] > 0) & (np.asarray(model.transitions) > 0)
+    return model.pattern.possible_moves(possible.any(axis=0))
 
 
 @jax.jit
 def _occupancy(model: Model, policy: Array) -> tuple[Array, Array]:
     policy = normalised_policy(policy)
-    chain = excursions(mixed_chain(arm_transitions(model), policy))
+    kappa, reached = markov_occupancy(model.pattern, arm_transitions(model), policy)
     valid = jnp.isfinite(policy).all() & jnp.isfinite(arm_transitions(model)).all()
-    status = first_failure(require(valid, Status.INVALID_INPUT), chain.status)
-    return nan_on_failure(status, policy * chain.stationary[None]), status
+    status = first_failure(require(valid, Status.INVALID_INPUT), reached)
+    return nan_on_failure(status, kappa), status
 
 
 @jax.jit

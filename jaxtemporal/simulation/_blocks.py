@@ -4,13 +4,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._arrays import add_up
+from .._arrays import add_up, look_up
 from ..designs._contract import DRAW, HOLD, has_rule
 from ..markov._block import Block, latest
-from ..markov._model import by_edge
+from ..markov._model import Model, by_edge
 from ._lanes import Walk, decide, scatter
 from ._random import Purpose, to_normal
-from ._sampler import look_up
 from ._setup import Setup
 
 
@@ -18,11 +17,13 @@ def draw_rewards(
     setup: Setup, noisy: Array, walk: Walk, step: Array, words: Array, codes: Array, valid: Array
 ) -> tuple[Array, tuple[Array, ...]]:
     """The block's rewards, and the walk's sums of noise with theirs added."""
+    model = setup.model
+    assert isinstance(model, Model)
     means, deviations = (
-        setup.coding.by_code(by_edge(values)).ravel()
-        for values in (setup.model.rewards, jnp.sqrt(setup.model.reward_variance))
+        setup.coding.by_code(by_edge(model, values)).ravel()
+        for values in (model.rewards, jnp.sqrt(model.reward_variance))
     )
-    variances, stream = setup.model.reward_variance.ravel(), walk.streams.branch(Purpose.STEP_NOISE)
+    variances, stream = model.reward_variance.ravel(), walk.streams.branch(Purpose.STEP_NOISE)
 
     def with_noise() -> tuple[Array, Array]:
         # Made outside the branches, since fusing them with the normals triples the time.
@@ -46,7 +47,7 @@ def draw_rewards(
         return tuple(scatter(each, codes, valid, term) for each, term in terms)
 
     # A loop of one turn or none, since a branch would copy the sums.
-    return reward, lax.fori_loop(jnp.int32(0), jnp.int32(noisy), add_up_noise, walk.noise)
+    return reward, lax.fori_loop(jnp.int32(0), jnp.int32(noisy), add_up_noise, walk.sums)
 
 
 def spell_out(
@@ -65,7 +66,7 @@ def spell_out(
         drawn = decide(setup, walk.designs, window, coding.state(code)) == DRAW
         return jnp.where(window < step[:1], walk.propensity[None], jnp.where(drawn, chance, 1))
 
-    next_state = coding.next_state(codes)
+    next_state = coding.state_at(coding.position(setup.positions, codes))
     block = Block(step, state, arm, propensity(window), reward, next_state, window, valid)
     return block, propensity(block.last(window)[None])[0]
 

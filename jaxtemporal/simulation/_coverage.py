@@ -5,19 +5,25 @@ from jaxtyping import Array, Float
 
 from ..designs import Markov, Switchback
 from ..estimators import Estimator, SampleAverage, TallyEstimator
-from ..markov._model import Model
+from ..markov._model import Model, System
 from ..optimal._variance import check_reach
 from ._setup import Plan
 
 
 def check_coverage(
-    model: Model, plan: Plan, estimator: Estimator, steps: int, stationary: Float[Array, "A S"]
+    model: System,
+    plan: Plan,
+    estimator: Estimator,
+    steps: int,
+    stationary: Float[Array, "A S"] | None,
 ) -> None:
     """Other designs' gaps show only as each replication's status."""
     design, policy = plan.design, np.asarray(plan.policy)
     if not isinstance(design, Markov | Switchback):
         return
-    if not policy.all():
+    if not (ran := policy.any(axis=1)).all() and not isinstance(model, Model):
+        raise ValueError(f"This design never runs arm {ran.argmin()}.")
+    if not policy.all() and isinstance(model, Model):
         # A fit needs every state that an arm left to itself might reach in this many steps.
         needed = np.asarray(stationary) * steps > 0.1
         if not isinstance(estimator, TallyEstimator):

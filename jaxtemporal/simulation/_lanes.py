@@ -7,10 +7,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, UInt32
 
+from .._arrays import add_at
 from .._machine import on_cpu
 from ..designs._contract import DRAW, HOLD, Design
 from ._random import Stream
 from ._setup import Setup
+from ._stepping import Hidden
 
 
 class Walk(NamedTuple):
@@ -19,18 +21,21 @@ class Walk(NamedTuple):
     Attributes:
         designs: each lane's own design, if they can differ.
         counts: moves by their code, or only by state and arm if nothing needs a tally.
-        noise: if a tally must hold the very rewards that were read, its sums by code.
+        sums: by code, if a tally must hold the very rewards that were read: the first two powers of
+            a model's noise, or of a simulator's rewards.
+        hidden: the rest of a simulator's state.
         accumulators: one for each estimator that reads the steps.
     """
 
     streams: Stream
     designs: Design | None
     policies: Float[Array, "#lanes A S"]
-    code: UInt32[Array, " lanes"]
+    position: UInt32[Array, " lanes"]
     window: Int[Array, " #lanes"]
     propensity: Float[Array, " lanes"]
     counts: Int[Array, "lanes counters"]
-    noise: tuple[Float[Array, "lanes codes"], ...]
+    sums: tuple[Float[Array, "lanes codes"], ...]
+    hidden: Hidden | None
     accumulators: tuple[Any, ...]
 
 
@@ -60,5 +65,5 @@ def scatter(sums: Array, counters: UInt32[Array, "T lanes"], valid: Array, terms
         counters, terms = counters.T, jnp.transpose(terms)
     index = jnp.where(step < valid.sum(dtype=jnp.uint32), lane * size + counters.ravel(), sums.size)
     terms = jnp.broadcast_to(terms, counters.shape).ravel()
-    flat = sums.ravel().at[index].add(terms, mode="drop", wrap_negative_indices=False)
+    flat = add_at(sums.ravel(), index, terms)
     return flat.reshape(sums.shape)

@@ -12,10 +12,15 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int
 
 from .._machine import fill_on_cores, jit_widely
+from .._status import is_eager
 from ..estimators._contract import Estimate, Estimator, TallyEstimator
-from ._driver import Tile, begin, conclude_reading, conclude_tallies, count_visits, go_on, seen_by
+from ..markov._simulator import Simulator
+from ._conclusions import conclude_reading, conclude_tallies, count_visits
+from ._driver import begin, go_on
 from ._layout import Layout
 from ._setup import Setup
+from ._stepping import check_faults
+from ._tile import Tile, seen_by
 
 _AXIS = "replications"
 
@@ -37,7 +42,7 @@ def launch(
 ) -> list[Outcome]:
     """An outcome for each horizon, in NumPy arrays with leading axes (replication, setup)."""
     devices, threads, lanes, stack = layout
-    noisy = np.bool_(any(np.asarray(setup.noisy.total) for setup in setups))
+    noisy = np.bool_(any(setup.noisy and np.asarray(setup.noisy.total) for setup in setups))
     setup = setups[0]
     if stack > 1:
         filled = [*setups] + [setup] * (stack - len(setups))
@@ -69,7 +74,7 @@ def run_traced(
 
     def run(first: Array) -> Outcome:
         # Inside one program, a stage only needs its static arguments bound.
-        inline, noisy = functools.partial, setup.noisy.total > 0
+        inline, noisy = functools.partial, setup.has_noise
         return _run_tile(inline, setup, [estimator], [steps], noisy, first, lanes)[0]
 
     tiles = lax.map(run, jnp.arange(0, replications, lanes))
@@ -91,9 +96,12 @@ def _run_tile(
         setup, first, readers
     )
     without_design = setup._replace(design=None, tables=None)  # type: ignore[arg-type]
+    halts = tile.walk.hidden is not None and is_eager(tile)
     outcomes = []
     for start, stop in zip([0, *horizons], horizons, strict=False):
-        tile, visits = program(_reach)(setup, tile, readers, noisy, start, stop)
+        tile, visits = program(_reach, halts=halts)(setup, tile, readers, noisy, start, stop)
+        if halts and isinstance(setup.model, Simulator):
+            check_faults(setup.model, tile.walk.hidden)
         accumulators = iter(tile.walk.accumulators)
         estimates = [
             program(conclude_tallies)(without_design, seen_by(tile), each, stop)
@@ -105,8 +113,8 @@ def _run_tile(
     return outcomes
 
 
-def _reach(setup: Setup, tile: Tile, *arguments: Any) -> tuple[Tile, Array]:
-    tile = go_on(setup, tile, *arguments)
+def _reach(setup: Setup, tile: Tile, *arguments: Any, halts: bool) -> tuple[Tile, Array]:
+    tile = go_on(setup, tile, *arguments, halts=halts)
     return tile, count_visits(setup, seen_by(tile))
 
 

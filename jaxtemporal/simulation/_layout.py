@@ -9,14 +9,19 @@ import jax
 from .._machine import check_memory, free_memory, local_devices, on_cpu, workers
 from ..designs._contract import Design, adapts
 from ..estimators._contract import Estimator, RunShape, TallyEstimator
+from ..estimators._robust import BATCHES
 from ..markov._block import BLOCK
-from ..markov._model import Model
+from ..markov._model import System
+from ..markov._simulator import Simulator
 from ._probe import calls_lapack
 from ._sampler import Coding
 
 # On a CPU, more lanes than this, or more counters, fall out of the cache.
 _MOST_LANES = 256
 _MOST_COUNTERS = 2**20
+_TILE_BYTES = 2**29
+# About the factors of a grid, for each state.
+_FILL = 512
 
 
 class Layout(NamedTuple):
@@ -36,7 +41,7 @@ class Layout(NamedTuple):
 
 
 def plan_layout(
-    model: Model,
+    model: System,
     design: Design,
     estimators: Sequence[Estimator],
     replications: int,
@@ -50,13 +55,13 @@ def plan_layout(
         simulations: how many of this shape are waiting, and could share a tile.
         kept: the number of replications whose results must fit in memory too.
     """
-    shape = RunShape(model.num_arms, model.num_states, model.transitions.dtype)
+    shape = RunShape.of(model)
     devices = local_devices()[:replications]
     threads = math.ceil(workers() / len(devices))
-    if on_cpu() and calls_lapack(design, estimators, shape):
+    if on_cpu() and calls_lapack(model, design, estimators, shape):
         devices, threads = devices[:1], 1
-    counters = Coding(model.num_arms, model.num_states).size
-    lane_bytes = _lane_bytes(shape, estimators, counters)
+    counters = Coding.of(model).size
+    lane_bytes = _lane_bytes(model, design, estimators)
     # CPU devices all draw on one memory.
     at_once = threads * (len(devices) if on_cpu() else 1)
     kept_bytes = kept * result_bytes(model, len(estimators))
@@ -65,27 +70,45 @@ def plan_layout(
 
     most = min((free_memory() - kept_bytes) // (4 * at_once * lane_bytes), 2**31 // counters)
     if on_cpu():
-        most = min(most, _MOST_LANES, max(_MOST_COUNTERS // counters, 64))
+        most = min(
+            most, _MOST_LANES, max(_MOST_COUNTERS // counters, 64), _TILE_BYTES // lane_bytes
+        )
     most = 1 << max(most, 1).bit_length() - 1
     share = math.ceil(replications / (threads * len(devices)))
     lanes = math.ceil(share / math.ceil(share / most))
     lanes += -lanes % min(1 << (lanes - 1).bit_length(), 32)
     # Adaptive designs update at times of their own, so they cannot keep in step.
-    stack = 1 if adapts(design) else min(most // lanes, simulations)
+    stack = 1 if adapts(design) or isinstance(model, Simulator) else min(most // lanes, simulations)
     return Layout(devices, threads, lanes, math.ceil(simulations / math.ceil(simulations / stack)))
 
 
-def result_bytes(model: Model, estimators: int) -> int:
+def result_bytes(model: System, estimators: int) -> int:
     """The size of one replication's estimates and visits."""
-    width = model.transitions.dtype.itemsize
+    width = model.dtype.itemsize
     return model.num_arms * (4 * model.num_states + 4 * width * estimators)
 
 
-def _lane_bytes(shape: RunShape, estimators: Sequence[Estimator], counters: int) -> int:
+def _lane_bytes(model: System, design: Design, estimators: Sequence[Estimator]) -> int:
+    shape, coding = RunShape.of(model), Coding.of(model)
     readers = [each for each in estimators if not isinstance(each, TallyEstimator)]
     leaves = jax.tree.leaves(_accumulators.eval_shape(readers, shape)) if readers else []
     reading = sum(leaf.size * leaf.dtype.itemsize for leaf in leaves) + 64 * BLOCK * len(estimators)
-    return 4 * counters + 12 * shape.dtype.itemsize * shape.num_arms * shape.num_states**2 + reading
+    # How many numbers a lane needs for each cell. A CPU fits large sparse chains one at a time.
+    numbers = 12 * coding.width
+    if isinstance(model, Simulator):
+        numbers += 4 * BATCHES * coding.width
+        reading += 4 * sum(leaf.nbytes for leaf in jax.tree.leaves(model.initial))
+    elif model.pattern.is_large and not on_cpu():
+        numbers += _FILL
+    elif model.pattern.is_large and not adapts(design):
+        numbers = 1
+    elif not model.pattern.is_large:
+        numbers = 12 * max(coding.width, model.num_states)
+    return (
+        4 * coding.size
+        + numbers * shape.dtype.itemsize * shape.num_arms * shape.num_states
+        + reading
+    )
 
 
 @jax.jit(static_argnums=1)

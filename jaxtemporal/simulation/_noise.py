@@ -26,17 +26,17 @@ class NoisyEdges(NamedTuple):
 
 
 def noisy_edges(model: Model) -> NoisyEdges:
-    noisy = ((model.transitions > 0) & (by_edge(model.reward_variance) > 0)).ravel()
+    noisy = ((model.transitions > 0) & (by_edge(model, model.reward_variance) > 0)).ravel()
     chunk = min(_EDGES_AT_ONCE, noisy.size)
     indices = jnp.flatnonzero(noisy, size=noisy.size + -noisy.size % chunk, fill_value=noisy.size)
     return NoisyEdges(indices.reshape(-1, chunk), noisy.sum())
 
 
 def draw_tally(
-    model: Model, noisy: NoisyEdges, counts: Int[Array, "A S S"], stream: Stream
+    model: Model, noisy: NoisyEdges, counts: Int[Array, "A S D"], stream: Stream
 ) -> Tally:
     """A tally with these counts, distributed as if every reward had been drawn."""
-    variances, dtype = by_edge(model.reward_variance).ravel(), model.rewards.dtype
+    variances, dtype = by_edge(model, model.reward_variance).ravel(), model.rewards.dtype
     for_means, for_spreads = stream.branch(0), stream.branch(1)
 
     def add_noise(chunk: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -47,10 +47,10 @@ def draw_tally(
         spread = variance * for_spreads.chi_square(edges, n - 1).astype(dtype)
         return sums[0].at[edges].add(shift, mode="drop"), sums[1].at[edges].set(spread, mode="drop")
 
-    mean = jnp.where(counts > 0, by_edge(model.rewards), 0).ravel()
+    mean = jnp.where(counts > 0, by_edge(model, model.rewards), 0).ravel()
     chunks = -(-noisy.total // noisy.indices.shape[1])
     mean, spread = lax.fori_loop(0, chunks, add_noise, (mean, jnp.zeros_like(mean)))
-    return Tally(counts, mean.reshape(counts.shape), spread.reshape(counts.shape))
+    return Tally(counts, mean.reshape(counts.shape), spread.reshape(counts.shape), model.pattern)
 
 
 def add_up_tally(model: Model, counts: Array, noise: Array, excess: Array) -> Tally:
@@ -58,6 +58,16 @@ def add_up_tally(model: Model, counts: Array, noise: Array, excess: Array) -> Ta
 
     Both sums of standard normals stay near zero, so float32 can add any number of them.
     """
-    variance, n = by_edge(model.reward_variance), counts.astype(noise.dtype)
-    mean = jnp.where(counts > 0, by_edge(model.rewards), 0) + jnp.sqrt(variance) * ratio(noise, n)
-    return Tally(counts, mean, variance * jnp.maximum(n + excess - ratio(noise**2, n), 0))
+    variance, n = by_edge(model, model.reward_variance), counts.astype(noise.dtype)
+    mean = jnp.where(counts > 0, by_edge(model, model.rewards), 0) + jnp.sqrt(variance) * ratio(
+        noise, n
+    )
+    spread = variance * jnp.maximum(n + excess - ratio(noise**2, n), 0)
+    return Tally(counts, mean, spread, model.pattern)
+
+
+def tally_of_sums(origin: Array, counts: Array, total: Array, squares: Array) -> Tally:
+    """The tally of a short stretch, from each edge's sums of r − origin and of its square."""
+    shift = ratio(total, counts.astype(total.dtype))
+    spread = jnp.maximum(squares - shift * total, 0)
+    return Tally(counts, jnp.where(counts > 0, origin + shift, 0), spread)

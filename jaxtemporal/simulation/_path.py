@@ -9,13 +9,15 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._arrays import as_count
 from .._machine import check_memory
-from .._status import nan_on_failure
+from .._status import is_eager, nan_on_failure
 from ..designs._contract import Design
 from ..estimators._contract import Estimator, RunShape
 from ..markov._block import Block
-from ..markov._model import Model
+from ..markov._model import System
+from ..markov._simulator import Simulator
 from ._driver import begin, go_on
 from ._setup import Setup, make_plan, prepare
+from ._stepping import check_faults
 
 
 class Path(NamedTuple):
@@ -27,7 +29,7 @@ class Path(NamedTuple):
 
 
 def sample_path(
-    key: PRNGKeyArray, model: Model, design: Design, *, steps: int, start: Any = None
+    key: PRNGKeyArray, model: System, design: Design, *, steps: int, start: Any = None
 ) -> Path:
     """Every step of one run: the states and arms of replication 0 in `simulate` with this key.
 
@@ -39,7 +41,10 @@ def sample_path(
     steps = as_count(steps, "steps")
     check_memory(32 * steps, f"A path of {steps:,} steps", "Use simulate, which keeps no paths.")
     setup, _ = prepare(key, model, make_plan(model, design, steps), start)
-    return _record(setup, _Recorder(steps))
+    path, hidden = _record(setup, _Recorder(steps))
+    if isinstance(model, Simulator) and is_eager(hidden):
+        check_faults(model, hidden)
+    return path
 
 
 class _Recorder(Estimator):
@@ -63,9 +68,9 @@ class _Recorder(Estimator):
 
 
 @jax.jit
-def _record(setup: Setup, recorder: _Recorder) -> Path:
-    zero, noisy = jnp.int32(0), setup.noisy.total > 0
+def _record(setup: Setup, recorder: _Recorder) -> tuple[Path, Any]:
+    zero, noisy = jnp.int32(0), setup.has_noise
     tile = begin(setup, zero, (recorder,), lanes=1, tallied=False)
     tile = go_on(setup, tile, (recorder,), noisy, zero, jnp.int32(recorder.steps))
     states, arms, rewards = tile.walk.accumulators[0]
-    return Path(states[0], arms[0], nan_on_failure(setup.status, rewards[0]))
+    return Path(states[0], arms[0], nan_on_failure(tile.status[0], rewards[0])), tile.walk.hidden

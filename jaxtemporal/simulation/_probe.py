@@ -1,4 +1,4 @@
-"""Whether a user's design or estimator can run on several cores at once.
+"""Whether a user's design, estimator or simulator can run on several cores at once.
 
 On a CPU, a batched LAPACK call blocks one of XLA's threads until others have done its work. When
 every thread does so at once, the process hangs for good (jaxlib 0.10).
@@ -14,13 +14,18 @@ from .._arrays import is_ours
 from ..designs._contract import Design, StatefulDesign, adapts
 from ..estimators._contract import Estimator, RunShape
 from ..markov._block import Block
+from ..markov._model import System
+from ..markov._simulator import Simulator
 from ..markov._tally import Tally
 
 
-def calls_lapack(design: Design, estimators: Sequence[Estimator], shape: RunShape) -> bool:
+def calls_lapack(
+    system: System, design: Design, estimators: Sequence[Estimator], shape: RunShape
+) -> bool:
     """The package's own make only calls that are too small to be shared out."""
-    parts = [design, *estimators] if adapts(design) else estimators
+    parts: list[Any] = [design, *estimators] if adapts(design) else [*estimators]
     foreign = [part for part in parts if not is_ours(part)]
+    foreign += [system] * isinstance(system, Simulator)
     return bool(foreign) and "lapack_" in _exercise.lower(foreign, shape).as_text()
 
 
@@ -30,6 +35,9 @@ def _exercise(parts: list[Any], shape: RunShape) -> list[Any]:
     block = Block.placeholder(shape.dtype)
 
     def exercise(part: Any) -> Any:
+        if isinstance(part, Simulator):
+            state, reward = part.step(jax.random.key(0), part.initial, block.arm[0])
+            return state, reward, part.observe(state)
         if isinstance(part, Estimator):
             return part.finish(part.update(part.init(shape), block))
         if isinstance(part, StatefulDesign):

@@ -84,6 +84,10 @@ class Stream(NamedTuple):
     def words(self, position: ArrayLike) -> UInt32[Array, "..."]:
         return self._at(position)[0]
 
+    def keys(self, position: ArrayLike) -> PRNGKeyArray:
+        """Keys for `jax.random`."""
+        return jax.random.wrap_key_data(jnp.stack(self._at(position), -1), impl="threefry2x32")
+
     def rehash(self, position: Array, words: Array) -> UInt32[Array, "..."]:
         """A second word for each of another stream's, at a sixth of the cost of a fresh one.
 

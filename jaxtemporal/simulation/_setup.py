@@ -5,20 +5,21 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._arrays import as_count, as_numbers, check_fields
 from .._status import Status, first_failure, is_eager, raise_on_failure, require
 from ..designs._contract import Design, adapts, has_rule
 from ..designs._markov import Markov
-from ..markov._excursions import excursions
-from ..markov._model import Model, arm_transitions, check_model
+from ..markov._model import Model, System, arm_transitions, check_model
+from ..markov._simulator import Simulator
+from ..markov._solving import each_chain, solve
 from ..markov._validation import check_distributions, normalised
 from ..optimal._variance import as_policy, normalised_policy
 from ._alias import alias_table
-from ._noise import NoisyEdges, noisy_edges
+from ._noise import noisy_edges
 from ._random import Stream
-from ._sampler import Coding, fused_tables
+from ._sampler import Coding, fused_tables, position_table
 
 
 class Plan(NamedTuple):
@@ -29,20 +30,30 @@ class Plan(NamedTuple):
 
 
 class Setup(NamedTuple):
-    """What all replications share. `tables` and `start` are alias tables."""
+    """What all replications share. `tables` and `start` are alias tables; a simulator has none."""
 
-    model: Model
+    model: System
     design: Design
     policy: Float[Array, "A S"]
-    tables: UInt32[Array, "tables codes"]
-    start: UInt32[Array, " slots"]
-    noisy: NoisyEdges
     stream: Stream
     status: Int[Array, ""]
+    tables: Any = None
+    positions: Any = None
+    start: Any = None
+    noisy: Any = None
 
     @property
     def coding(self) -> Coding:
-        return Coding(*self.policy.shape)
+        return Coding.of(self.model)
+
+    @property
+    def has_noise(self) -> Any:
+        return np.False_ if self.noisy is None else self.noisy.total > 0
+
+
+def check_system(system: Any) -> None:
+    if not isinstance(system, Simulator):
+        check_model(system)
 
 
 def check_key(key: Any) -> None:
@@ -50,8 +61,8 @@ def check_key(key: Any) -> None:
         raise TypeError(f"key must be a JAX random key, such as jax.random.key(0), not {key!r}.")
 
 
-def make_plan(model: Model, design: Design, steps: Any) -> Plan:
-    check_model(model)
+def make_plan(model: System, design: Design, steps: Any) -> Plan:
+    check_system(model)
     if not isinstance(design, Design):
         raise TypeError(f"design must be a design, such as designs.Bernoulli(), not {design!r}.")
     design = design.plan(model, steps)
@@ -66,36 +77,53 @@ def make_plan(model: Model, design: Design, steps: Any) -> Plan:
 
 
 def prepare(
-    key: PRNGKeyArray, model: Model, plan: Plan, start: Any
-) -> tuple[Setup, Float[Array, "A S"]]:
-    """The shared tables, and each arm's stationary law."""
+    key: PRNGKeyArray, model: System, plan: Plan, start: Any
+) -> tuple[Setup, Float[Array, "A S"] | None]:
+    """The shared tables, and each arm's stationary law if that can be known."""
     check_key(key)
+    law = as_law(start, model)
+    if not isinstance(model, Model):
+        return Setup(model, plan.design, *_for_simulator(key, plan.policy)), None
     stationary, solved = stationary_laws(model)
     holds = has_rule(plan.design) or adapts(plan.design)
-    setup = _build(key, model, plan.policy, stationary, solved, as_law(start, model), holds)
+    setup = _build(key, model, plan.policy, stationary, solved, law, holds)
     raise_on_failure(setup.status, "The model")
     return setup._replace(design=plan.design), stationary
 
 
-def as_law(start: Any, model: Model) -> Array | None:
+def as_law(start: Any, model: System) -> Array | None:
     """The distribution of the first state, unless it is left to the model."""
     if start is None:
         return None
+    if isinstance(model, Simulator):
+        raise ValueError("A simulator takes no start. Give it an initial state, and warm_up=0.")
     law = as_numbers(start, "start")
     if law.ndim == 0:
         state = as_count(start, "start", 0, model.num_states - 1)
-        return jax.nn.one_hot(state, model.num_states, dtype=model.transitions.dtype)
+        return jax.nn.one_hot(state, model.num_states, dtype=model.dtype)
     if law.shape != (model.num_states,):
         raise ValueError(f"start must be a state or {model.num_states} chances, not {law.shape}.")
     if is_eager(law):
         check_distributions(law, lambda _: "the starting state")
-    return jnp.asarray(law, model.transitions.dtype)
+    return jnp.asarray(law, model.dtype)
 
 
 @jax.jit
 def stationary_laws(model: Model) -> tuple[Array, Array]:
-    arms = jax.vmap(excursions)(arm_transitions(model))
-    return arms.stationary, first_failure(*arms.status)
+    def law(transitions: Array) -> tuple[Array, Array]:
+        chain = solve(model.pattern, transitions)
+        return chain.stationary, chain.status
+
+    laws, statuses = each_chain(model.pattern, law, arm_transitions(model))
+    return laws, first_failure(*statuses)
+
+
+@jax.jit
+def _for_simulator(key: Array, policy: Array) -> tuple[Array, Stream, Array]:
+    policy = normalised_policy(policy)
+    valid = jnp.isfinite(policy).all()
+    usable = jnp.where(valid, policy, 1 / len(policy))
+    return usable, Stream.from_key(key), require(valid, Status.INVALID_INPUT)
 
 
 @jax.jit(static_argnums=6)
@@ -115,12 +143,13 @@ def _build(
     # Tables built from NaN would hold indices out of range.
     transitions, by_state, law = (jnp.where(valid, each, 1 / each.shape[-1]) for each in chances)
     policy = by_state.T
-    slots = max(Coding(*policy.shape).slots, 2)
+    slots = max(Coding.of(model).places, 2)
     return Setup(
         model,
         Markov(policy),
         policy,
         tables=fused_tables(transitions, policy, holds),
+        positions=position_table(model),
         start=alias_table(jnp.pad(law, (0, slots - len(law)))),
         noisy=noisy_edges(model),
         stream=Stream.from_key(key),

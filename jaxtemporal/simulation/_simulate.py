@@ -12,7 +12,7 @@ from .._status import is_eager, no_derivative
 from ..designs._contract import Design
 from ..estimators._contract import Estimator, check_estimator
 from ..estimators._mle import MLE
-from ..markov._model import Model
+from ..markov._model import System
 from ._coverage import check_coverage
 from ._launch import launch, run_traced
 from ._layout import plan_layout
@@ -41,7 +41,7 @@ class Runs(Printable):
 
 def simulate(
     key: PRNGKeyArray,
-    model: Model,
+    model: System,
     design: Design,
     estimator: Estimator | None = None,
     *,
@@ -57,7 +57,7 @@ def simulate(
 
     Args:
         key: a JAX random key.
-        model: the system.
+        model: the system, as a `Model` or a `Simulator`.
         design: how arms are assigned.
         estimator: how a run is analysed; `MLE()` by default.
         steps: the length of each run, up to 2e9.

@@ -13,7 +13,7 @@ import numpy as np
 
 from .._arrays import as_count
 from ..designs._contract import Design
-from ..markov._model import Model
+from ..markov._model import Model, System
 from ..optimal._constraints import Constraints
 from ..simulation._setup import Plan, as_law, make_plan
 
@@ -26,7 +26,7 @@ class Simulation(NamedTuple):
     number: int
     model_name: Hashable
     design_name: Hashable
-    model: Model
+    model: System
     plan: Plan
     horizons: tuple[int, ...]
 
@@ -40,13 +40,14 @@ def named(things: Any, kind: type, plural: str) -> dict[Hashable, Any]:
     if not isinstance(things, Mapping):
         several = isinstance(things, Iterable) and not isinstance(things, kind | str)
         listed = list(things) if several else [things]
-        names = range(len(listed)) if kind is Model else _unique(map(_name_of, listed))
+        names = range(len(listed)) if kind is System else _unique(map(_name_of, listed))
         things = dict(zip(names, listed, strict=True))
     if not things:
         raise ValueError(f"A sweep needs at least one of its {plural}.")
     for thing in things.values():
         if not isinstance(thing, kind):
-            raise TypeError(f"{plural} must be {kind.__name__} objects, but one is {thing!r}.")
+            name = "Model or Simulator" if kind is System else kind.__name__
+            raise TypeError(f"{plural} must be {name} objects, but one is {thing!r}.")
     return dict(things)
 
 
@@ -68,9 +69,12 @@ def count_rows(*axes: Sized) -> int:
 
 
 def plan_simulations(
-    models: dict[Hashable, Model], designs: dict[Hashable, Design], horizons: list[int], start: Any
+    models: dict[Hashable, System], designs: dict[Hashable, Design], horizons: list[int], start: Any
 ) -> list[Simulation]:
-    """Horizons for which a design makes the very same plan are checkpoints of one simulation."""
+    """Horizons for which a design makes the very same plan are checkpoints of one simulation.
+
+    A simulator's horizons are not, since its intervals' batches divide the whole run.
+    """
     simulations: list[Simulation] = []
     for model_name, model in models.items():
         for design_name, design in designs.items():
@@ -81,7 +85,7 @@ def plan_simulations(
                 error.add_note(f"This is design {design_name!r} on model {model_name!r}.")
                 raise
             for index, (plan, steps) in enumerate(zip(plans, horizons, strict=True)):
-                if index and _same(plan, plans[index - 1]):
+                if index and isinstance(model, Model) and _same(plan, plans[index - 1]):
                     last = simulations[-1]
                     simulations[-1] = last._replace(horizons=(*last.horizons, steps))
                 else:

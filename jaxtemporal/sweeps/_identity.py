@@ -16,6 +16,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..markov._pattern import Graph, Pattern
+
 _PACKAGE = __name__.partition(".")[0]
 _LIBRARIES = {_PACKAGE, "chex", "equinox", "jax", "jaxlib", "numpy", "optax", "scipy"}
 
@@ -52,6 +54,8 @@ def _open(value: Any) -> tuple[Any, Any]:
             return len(value), value.items()
         case set() | frozenset():
             return sorted(map(digest, value)), ()
+        case Graph():
+            return "graph", [value.successors]
         case CodeType():
             return value.co_code, (value.co_names, value.co_consts)
         case ModuleType():
@@ -87,8 +91,14 @@ def _open(value: Any) -> tuple[Any, Any]:
 
 def _counts(field: dataclasses.Field, value: Any) -> bool:
     """Our private fields follow from public ones. An unused option must not change a digest."""
-    unused = field.default is None and getattr(value, field.name) is None
+    unused = getattr(value, field.name) is field.default is None or _is_dense(
+        getattr(value, field.name)
+    )
     return _is_users(type(value)) or not (unused or field.name.startswith("_"))
+
+
+def _is_dense(value: Any) -> bool:
+    return type(value) is Pattern
 
 
 def _is_users(thing: Any) -> bool:

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, Float, Int
 
-from ..markov._model import Model
+from ..markov._model import System
 from ..simulation._launch import Outcome
 from ._scores import Scores
 
@@ -25,9 +25,9 @@ class Record(NamedTuple):
     visits: Int[np.ndarray, "horizons A S"]
 
     @staticmethod
-    def empty(model: Model, horizons: int, estimators: int, replications: int) -> "Record":
+    def empty(model: System, horizons: int, estimators: int, replications: int) -> "Record":
         shape = horizons, estimators, model.num_arms - 1
-        kept = np.full((min(replications, _MOST_KEPT), *shape), np.nan, model.transitions.dtype)
+        kept = np.full((min(replications, _MOST_KEPT), *shape), np.nan, model.dtype)
         visits = np.zeros((horizons, model.num_arms, model.num_states), np.int64)
         return Record(np.array(0, np.int64), *Scores.empty(*shape), kept, visits)
 

@@ -12,17 +12,18 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 from tqdm import tqdm
 
-from .._arrays import as_count
+from .._arrays import MOST_STEPS, as_count
 from .._machine import check_memory, free_memory
 from .._status import SolveError, is_eager
 from ..designs._contract import Design
 from ..estimators._contract import Estimator, check_estimator
 from ..estimators._mle import MLE
-from ..markov._model import Model, treatment_effect
+from ..markov._model import Model, System, treatment_effect
 from ..optimal._design import optimal_design
 from ..simulation._launch import launch
 from ..simulation._layout import Layout, plan_layout, result_bytes
 from ..simulation._setup import check_key, prepare
+from ..simulation._truth import simulated_effect
 from . import _hosts
 from ._folder import Folder
 from ._grid import Simulation, as_horizons, count_rows, group_by_shape, named, plan_simulations
@@ -34,10 +35,12 @@ from ._table import Sample, Table
 _STEPS_A_CHUNK = 2**30
 _TILES_A_CHUNK = 128
 _CHUNK_BYTES = 2**27
+_FEWEST_TRUE_STEPS = 100_000
 
 
 class _Truth(NamedTuple):
     effect: np.ndarray
+    error: np.ndarray
     least_variance: float
 
 
@@ -66,13 +69,13 @@ def sweep(
     """Score each combination over many runs, in memory that does not grow with their number.
 
     Designs share their random numbers. Estimators share one simulation, and so do horizons unless
-    the design depends on them. For a fixed design, a row sums up the very runs that `simulate`
-    gives with the same key. The work is spread over all devices, and over all processes joined by
-    `jax.distributed`.
+    the design depends on them or the system is a `Simulator`, whose true effect is simulated too.
+    For a fixed design, a row sums up the very runs that `simulate` gives with the same key. The
+    work is spread over all devices, and over all processes joined by `jax.distributed`.
 
     Args:
         key: a JAX random key.
-        models: one model, a list, a stack made by `jax.vmap`, or a dict whose keys name them.
+        models: one model or simulator, a list, a stack made by `jax.vmap`, or a dict of them.
         designs: one design, a list or a dict.
         estimators: one estimator, a list or a dict; `MLE()` by default.
         steps: one horizon, or several, which are rounded to whole numbers.
@@ -88,7 +91,7 @@ def sweep(
     0.1
     """
     check_key(key)
-    models, designs = named(models, Model, "models"), named(designs, Design, "designs")
+    models, designs = named(models, System, "models"), named(designs, Design, "designs")
     estimators = named(MLE() if estimators is None else estimators, Estimator, "estimators")
     if not is_eager(key, [list(each.values()) for each in (models, designs, estimators)]):
         raise ValueError("sweep cannot run under jit, vmap or grad. Use simulate there.")
@@ -123,7 +126,12 @@ def sweep(
         saved = _hosts.on_first(folder.read) or {}
         records = _hosts.from_first([saved.get(*each) for each in enumerate(records)])
 
-    truths = {name: _truth_of(name, model) for name, model in models.items()}
+    truths = {
+        name: _exact_truth(name, model)
+        if isinstance(model, Model)
+        else _simulated_truth(key, model, horizons[-1], replications)
+        for name, model in models.items()
+    }
     request = _Request(key, list(estimators.values()), replications, start, truths)
     with tqdm(
         total=sum(replications * each.horizons[-1] for each in simulations),
@@ -141,7 +149,7 @@ def sweep(
     return _tabulate(request, simulations, records, list(estimators))
 
 
-def _truth_of(name: Hashable, model: Model) -> _Truth:
+def _exact_truth(name: Hashable, model: Model) -> _Truth:
     try:
         effect = np.asarray(treatment_effect(model), float).reshape(-1)
     except SolveError as error:
@@ -150,7 +158,18 @@ def _truth_of(name: Hashable, model: Model) -> _Truth:
         least_variance = float(optimal_design(model).variance)
     except SolveError:
         least_variance = math.nan
-    return _Truth(effect, least_variance)
+    return _Truth(effect, np.zeros_like(effect), least_variance)
+
+
+def _simulated_truth(key: PRNGKeyArray, system: System, horizon: int, replications: int) -> _Truth:
+    """Each arm takes as many steps as a design does, in fewer and longer runs."""
+    runs = min(max(replications // 4, 16), 128)
+    steps = min(max(horizon * replications // runs, horizon, _FEWEST_TRUE_STEPS), MOST_STEPS)
+    found = simulated_effect(jax.random.fold_in(key, 1), system, steps=steps, replications=runs)
+    effect, error = (
+        np.asarray(x, float).reshape(-1) for x in (found.estimate, found.standard_error)
+    )
+    return _Truth(effect, error, math.nan)
 
 
 def _run_group(
@@ -215,15 +234,16 @@ def _tabulate(
     """Rows in the order of the arguments: by model, design, estimator, horizon and arm."""
     places: dict[tuple, list] = {}
     for simulation, record in zip(simulations, records, strict=True):
-        effect, least_variance = request.truths[simulation.model_name]
+        effect, error, least_variance = request.truths[simulation.model_name]
         for index in np.ndindex(record.origin.shape):
             horizon, estimator, arm = index
             steps, visits = simulation.horizons[horizon], record.visits[horizon]
             labels = simulation.model_name, simulation.design_name, names[estimator]
-            row = dict(zip(("model", "design", "estimator"), labels, strict=True))
+            row: dict[str, Any] = dict(zip(("model", "design", "estimator"), labels, strict=True))
             row |= {"steps": steps, "arm": arm + 1, "effect": float(effect[arm])}
             row |= record.scores.columns(index, request.replications, least_variance / steps)
-            row["least_variance"] = least_variance
+            row |= {"least_variance": least_variance, "effect_error": float(error[arm])}
+            row["bias_error"] = math.hypot(row["bias_error"], error[arm])
             sample = Sample(record.kept[:, horizon, estimator, arm], visits / max(visits.sum(), 1))
             places.setdefault(labels, []).append((row, sample))
     return Table(*zip(*(pair for pairs in places.values() for pair in pairs), strict=True))

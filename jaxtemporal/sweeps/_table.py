@@ -17,6 +17,8 @@ _FORMATS = {
     "estimator": ("estimator", ""),
     "steps": ("steps", ",d"),
     "arm": ("arm", "d"),
+    "effect": ("effect", "#.4g"),
+    "effect_error": ("±", "#.2g"),
     "bias": ("bias", "#.3g"),
     "bias_error": ("±", "#.2g"),
     "sd": ("SD", "#.3g"),
@@ -110,6 +112,8 @@ def format_rows(shown: list[dict[str, Any]], rows: list[dict[str, Any]]) -> list
     names = [name for name in _FORMATS if all(name in row for row in rows[:1])]
     names = [n for n in names if n not in ("model", "arm") or len({row[n] for row in rows}) > 1]
     names = [n for n in names if n not in ("cause", "unbounded") or any(row[n] for row in rows)]
+    if not any(row.get("effect_error") for row in rows):
+        names = [name for name in names if not name.startswith("effect")]
     cells = ([_format_cell(row[name], _FORMATS[name][1]) for name in names] for row in shown)
     return [[_FORMATS[name][0] for name in names], *cells]
 

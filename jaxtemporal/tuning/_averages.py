@@ -17,7 +17,7 @@ from .._status import Status, first_failure, require
 from ..markov._model import Model, arm_transitions, by_edge, by_state
 from ..optimal._variance import mixed_chain
 from ._powers import greatest_in_batch, iterate
-from ._schedule import Average, Schedule, remembering
+from ._schedule import Average, Schedule, for_powers, remembering
 from ._sums import Draws, alternating_sum, drawn_sum, usual_law
 from ._windows import Row, lay_out
 
@@ -26,13 +26,14 @@ def average_error(
     model: Model, stationary: Array, schedule: Schedule, average: Average, law: Array, steps: Array
 ) -> tuple[Array, Array, Array]:
     """Each effect's bias and variance, and a status."""
-    transitions, rewards = arm_transitions(model), by_edge(model.rewards)
+    model = for_powers(model)
+    transitions, rewards = arm_transitions(model), by_edge(model, model.rewards)
     # Rewards are measured from each arm's gain, found twice so that an offset costs no digits.
     gains = jnp.zeros_like(stationary[:, 0])
     for _ in range(2):
         mean = jax.vmap(matmul)(stationary, by_state(transitions, rewards))
         rewards, gains = rewards - mean[:, None, None], gains + mean
-    edges = [transitions, rewards, by_edge(model.reward_variance)]
+    edges = [transitions, rewards, by_edge(model, model.reward_variance)]
     if schedule.renewal is not None:
         schedule, law, edges = remembering(schedule, law, edges)
     row = lay_out(*edges, schedule=schedule, average=average, steps=steps)

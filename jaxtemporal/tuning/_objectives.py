@@ -151,6 +151,10 @@ def _stacked(models: Any) -> Model:
         )
     for model in models:
         check_model(model)
-    if len({model.transitions.shape for model in models}) > 1:
-        raise ValueError("The models must have the same numbers of arms and of states.")
-    return jax.tree.map(lambda *leaves: jnp.stack(list(map(by_edge, leaves))), *models)
+    if len({(model.transitions.shape, jax.tree.structure(model)) for model in models}) > 1:
+        raise ValueError("The models must have the same arms, states and pattern of moves.")
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *map(_by_edge, models))
+
+
+def _by_edge(model: Model) -> Model:
+    return jax.tree.map(lambda leaf: by_edge(model, leaf) if leaf.ndim > 1 else leaf, model)

@@ -10,26 +10,27 @@ from .._arrays import matmul
 from .._status import first_failure
 from ..estimators import MLE, Estimator
 from ..estimators._differences_in_q import slopes
-from ..markov._excursions import excursions
+from ..markov._dense import invert
 from ..markov._model import Model, arm_transitions, by_edge
+from ..markov._pattern import DENSE
 from ..markov._poisson import PoissonSolution
-from ..optimal._variance import effect_variances, mixed_chain, reach_status
+from ..optimal._variance import effect_variances, markov_occupancy, mixed_chain, reach_status
 from ._powers import chained, repeat, visits
-from ._schedule import Schedule, remembering
+from ._schedule import Schedule, for_powers, remembering
 
 
 def long_run_occupancy(
-    transitions: Array, schedule: Schedule, law: Array
+    model: Model, schedule: Schedule, law: Array
 ) -> tuple[Float[Array, "A S"], Array]:
     """The share of steps in each cell, and a status."""
     policy = schedule.policy
+    if schedule.renewal is None and schedule.window is None:
+        return markov_occupancy(model.pattern, arm_transitions(model), policy)
+    transitions = arm_transitions(for_powers(model))
     if schedule.renewal is not None:
         schedule, law, (transitions,) = remembering(schedule, law, [transitions])
-        kappa, status = long_run_occupancy(transitions, schedule, law)
+        kappa, status = markov_occupancy(DENSE, transitions, schedule.policy)
         return kappa.reshape(len(policy), *policy.shape).sum(axis=1), status
-    if schedule.window is None:
-        chain = excursions(mixed_chain(transitions, policy))
-        return policy * chain.stationary[None], chain.status
 
     window = schedule.width
     identity = jnp.eye(len(law), dtype=law.dtype)
@@ -38,7 +39,7 @@ def long_run_occupancy(
     between = functools.reduce(chained, moves) if alternates else mixed_chain(moves, policy)
     # Windows can split a periodic chain into classes. A faint restart weighs them by the start.
     restart = float(jnp.finfo(law.dtype).eps) ** 3
-    chain = excursions(between + restart * law[None])
+    chain = invert(between + restart * law[None])
     opening = policy * chain.stationary[None]
     if alternates:
         laws = [chain.stationary]
@@ -59,7 +60,7 @@ def fit_error(
     steps: Array,
 ) -> tuple[Array, Array, Array]:
     """Each effect's bias and variance, and a status."""
-    kappa, mixes = long_run_occupancy(arm_transitions(model), schedule, law)
+    kappa, mixes = long_run_occupancy(model, schedule, law)
     horizon = steps.astype(kappa.dtype)
     if schedule.order == "alternating":
         kappa *= (len(kappa) * schedule.turns(steps).astype(kappa.dtype) / horizon)[:, None]
@@ -79,6 +80,10 @@ def fit_error(
 def _slope_error(model: Model, effect: Array, kappa: Array) -> tuple[Array, Array, Array]:
     """For Differences-in-Q, with n times the variance, from a run so long that no cell is thin."""
     steps = float(jnp.finfo(kappa.dtype).eps) ** -2
-    edges = arm_transitions(model), by_edge(model.rewards), by_edge(model.reward_variance)
-    limit = slopes(Model(*edges), kappa * steps)
+    edges = (
+        arm_transitions(model),
+        by_edge(model, model.rewards),
+        by_edge(model, model.reward_variance),
+    )
+    limit = slopes(Model(*edges, pattern=model.pattern), kappa * steps)
     return limit.estimate - effect, limit.standard_error**2 * steps, limit.status

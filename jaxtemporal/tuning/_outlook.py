@@ -15,7 +15,7 @@ from ..designs import Design
 from ..estimators import MLE, CycleAverage, Estimator, TallyEstimator
 from ..estimators._contract import CONFIDENCE
 from ..estimators._student import student_quantile
-from ..markov._model import Model, arm_transitions, treatment_effect
+from ..markov._model import Model, treatment_effect
 from ..simulation._setup import stationary_laws
 from ..simulation._simulate import Runs, simulate
 from ._exact import ExactError, error_and_schedule
@@ -134,7 +134,7 @@ def outlook(
 def _supports_fit(model: Model, schedule: Schedule, steps: Array, follows_arms: Array) -> Array:
     """Whether the law that the estimator weighs cells by keeps to well-visited ones."""
     laws = stationary_laws(model)[0]
-    kappa, _ = long_run_occupancy(arm_transitions(model), schedule, laws[0])
+    kappa, _ = long_run_occupancy(model, schedule, laws[0])
     laws = jnp.where(follows_arms, laws, kappa.sum(axis=0, keepdims=True))
     thin = jnp.exp(-jnp.asarray(steps, kappa.dtype) * kappa / _ENOUGH_VISITS)
     return ((laws * thin).sum(axis=1) <= _MOST_THIN).all()

@@ -16,12 +16,13 @@ from ..designs._oracle import Steered
 from ..designs._planning import known_model
 from ..designs._regenerative import Cycling
 from ..estimators import CycleAverage, Estimator, HorvitzThompson, SampleAverage
-from ..markov._model import Model, against_control
+from ..markov._model import Model, against_control, as_dense
 from ..optimal._design import optimal_design
 from ..simulation._setup import Plan, make_plan
 
 # A step whose weight looks back over more windows than this is almost never counted.
 MOST_WINDOWS_BACK = 31
+_MOST_STATES_IN_POWERS = 2048
 
 
 class NoFormulaError(TypeError):
@@ -155,6 +156,15 @@ def as_average(estimator: Estimator, schedule: Schedule) -> Average:
     memory = next(size for size in (1, 7, MOST_WINDOWS_BACK) if back <= size)
     memories = (memory,) if known or memory == 1 else (1, memory)
     return Average(lag, streaks, weighted, normalised, memories)
+
+
+def for_powers(model: Model) -> Model:
+    """The model in the dense form that powers of its chains need."""
+    if model.pattern.is_large and model.num_states > _MOST_STATES_IN_POWERS:
+        raise NoFormulaError(
+            f"windows or averages on a sparse model of over {_MOST_STATES_IN_POWERS:,} states"
+        )
+    return as_dense(model)
 
 
 def remembering(

@@ -59,7 +59,7 @@ def _reads_chances(estimator: Estimator, model: Model) -> bool:
     """Whether the estimate of a given run may move with the chances, which the score would miss."""
     if isinstance(estimator, TallyEstimator) or type(estimator) in (SampleAverage, CycleAverage):
         return False
-    shape = RunShape(model.num_arms, model.num_states, model.rewards.dtype)
+    shape = RunShape.of(model)
     block = Block.placeholder(shape.dtype)
 
     def read(propensity: Array) -> Any:

@@ -46,5 +46,5 @@ def test_bad_parameters_are_named():
         models.rental(10, 0.3)
     with pytest.raises(ValueError, match="states must be a whole number"):
         models.ring(2.5)
-    with pytest.raises(MemoryError, match="1,000,000 states"):
-        models.queue(10**6)
+    with pytest.raises(MemoryError, match="2,000,000,000 states"):
+        models.queue(2 * 10**9)

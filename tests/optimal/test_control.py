@@ -27,7 +27,7 @@ def assert_optimal(model, control, tolerance=1e-7):
         assert_allclose(earned[reach], (potential + gain)[reach], atol=tolerance)
 
 
-@pytest.mark.parametrize("name", models.__all__)
+@pytest.mark.parametrize("name", ["hu_wager", "queue", "rental", "ring", "two_state"])
 def test_the_ready_made_models(name):
     model = getattr(models, name)()
     assert_optimal(model, jt.optimal_control(model))

@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 
 from ...markov._block import Block
 from ...markov._tally import Tally
-from ...markov._validation import check_dense_size
+from ...markov._validation import check_size
 
 # Steps are tallied in blocks of this many, so one compiled program serves for ever.
 BLOCK_STEPS = 128
@@ -40,7 +40,7 @@ class History(NamedTuple):
 
     @staticmethod
     def empty(num_arms: int, num_states: int) -> "History":
-        check_dense_size(_CHAINS_AN_ARM * num_arms, num_states)
+        check_size(_CHAINS_AN_ARM * num_arms, num_states, num_states)
         with jax.enable_x64(True):
             return History(jax.device_get(Tally.empty(num_arms, num_states)), (), 0)
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from ...markov._fit import fit
 from ...markov._model import Model, treatment_effect
+from ...markov._pattern import DENSE
 from ...markov._poisson import solve_poisson
 from ...markov._tally import Tally
 from .._bins import States
@@ -22,7 +23,7 @@ def fit_log(log: Log, states: States, series: np.ndarray) -> Model:
     # Steps whose next state is unknown go to a spare arm, which is then cut off.
     arm = np.where(log.linked, 0 if log.arm is None else log.arm, arms)
     path = np.append(states.numbers, 0), arm, series
-    tally = Tally.from_path(*path, num_states=len(states.labels), num_arms=arms + 1)
+    tally = Tally.from_path(*path, num_states=len(states.labels), num_arms=arms + 1, pattern=DENSE)
     return fit(jax.tree.map(lambda leaf: leaf[np.array([0, arms - 1])], tally))
 
 

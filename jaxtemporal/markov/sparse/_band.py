@@ -1,0 +1,87 @@
+"""Elimination one state at a time, for states in a line whose moves are short.
+
+Each loop's body is so small that XLA compiles the whole loop into one kernel.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from ..._arrays import add_at, add_up, constant, look_up
+from .._lanes import row_sums
+
+
+class _Factors(NamedTuple):
+    """For each state in line: one over its pivot, and its row and column over that pivot."""
+
+    stay: Float[Array, " S"]
+    row: Float[Array, "S b"]
+    column: Float[Array, "S b"]
+
+
+class Band:
+    """An `Elimination`. Its entries are stored with the later of their two states."""
+
+    def __init__(
+        self, position: np.ndarray, sources: np.ndarray, targets: np.ndarray, width: int
+    ) -> None:
+        self._position, self._order = position.astype(np.int32), position.argsort().astype(np.int32)
+        self._width = width
+        rows, columns = position[sources], position[targets]
+        place = np.where(rows > columns, width + columns - rows, 2 * width + rows - columns)
+        self._places = (np.maximum(rows, columns) * (2 * width + 1) + place).astype(np.int32)
+
+    def factor(self, moves: Array, exits: Array) -> tuple[_Factors, Array]:
+        width, length = self._width, len(exits) + self._width
+        entries = jnp.zeros(length * (2 * width + 1), moves.dtype)
+        entries = add_at(entries, constant(self._places), moves)
+        exits = jnp.pad(look_up(exits, constant(self._order)), (0, width), constant_values=1)
+
+        def eliminate(window: tuple[Array, Array], entering: tuple[Array, Array]) -> tuple:
+            """One state enters the window, and the oldest leaves it."""
+            (among, leaving), (new, its_exit) = window, entering
+            among = jnp.concatenate([among, new[None, :width]])
+            among = jnp.concatenate([among, new[width:, None]], axis=1)
+            leaving = jnp.append(leaving, its_exit)
+            stay = 1 / (leaving[0] + add_up(among[0, 1:]))
+            row, column = among[0, 1:], among[1:, 0] * stay
+            window = among[1:, 1:] + column[:, None] * row[None], leaving[1:] + column * leaving[0]
+            return window, _Factors(stay, row * stay, column)
+
+        empty = jnp.zeros((width, width), moves.dtype), jnp.ones(width, moves.dtype)
+        found: _Factors
+        _, found = lax.scan(eliminate, empty, (entries.reshape(length, -1), exits))
+        factors = _Factors(*(each[width:] for each in found))
+        return factors, abs(factors.stay).max()
+
+    def solve(self, factors: _Factors, values: Array, transposed: bool) -> Array:
+        stay, row, column = factors
+        pushed, pulled = (row, column) if transposed else (column, row)
+
+        def forwards(pending: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            own, shares = state
+            total = own + pending[0]
+            return jnp.pad(pending[1:], ((0, 1), (0, 0))) + shares[:, None] * total[None], total
+
+        def backwards(later: Array, state: tuple[Array, ...]) -> tuple[Array, Array]:
+            total, stay, shares = state
+            found = total * stay + add_up(shares[:, None] * later)
+            return jnp.concatenate([found[None], later[:-1]]), found
+
+        zeros = jnp.zeros((self._width, values.shape[1]), values.dtype)
+        _, totals = lax.scan(forwards, zeros, (look_up(values, constant(self._order)), pushed))
+        _, found = lax.scan(backwards, zeros, (totals, stay, pulled), reverse=True)
+        return look_up(found, constant(self._position))
+
+    def guess_mode(self, moves: Array, successors: Array) -> Int[Array, ""]:
+        """The flows across each cut balance, which gives the law exactly if moves are single."""
+        position, order = constant(self._position), constant(self._order)
+        strides = (look_up(position, successors) - position[:, None]).astype(moves.dtype)
+        up, down = (
+            look_up(row_sums(moves * jnp.maximum(each, 0)), order).astype(jnp.float32) + 1e-15
+            for each in (strides, -strides)
+        )
+        return order[jnp.append(0, jnp.cumsum(jnp.log(up[:-1] / down[1:]))).argmax()]

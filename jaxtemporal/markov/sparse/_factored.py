@@ -1,0 +1,130 @@
+"""A sparse chain, solved through the factors of I − Q, where Q has no moves into the root.
+
+The root only changes numbers, so one order of elimination serves every root. Jumps are left out of
+the factors, as exits, and put back by Sherman and Morrison's formula.
+"""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from ..._arrays import constant, matmul
+from .._chain import MOST_ROOTS, Chain, class_status, is_poor_root, leak
+from .._lanes import one_hot, row_sums
+from .._pattern import Sparse
+from ._method import Elimination
+
+
+class _Jumps(NamedTuple):
+    """Where jumps land, the root aside, and from each state the mean number before the root."""
+
+    landing: Float[Array, " S"]
+    expected: Float[Array, " S"]
+
+
+class _Visits(eqx.Module):
+    """N, as an operator."""
+
+    method: Elimination = eqx.field(static=True)
+    factors: Any
+    jumps: _Jumps | None
+    most: Float[Array, ""]
+
+    def sums(self, values: Array) -> Array:
+        found = self.method.solve(self.factors, values[:, None], False)[:, 0]
+        if self.jumps is None:
+            return found
+        return found + self.jumps.expected * matmul(self.jumps.landing, found)
+
+    def starting(self, law: Array) -> Array:
+        if self.jumps is not None:
+            law += matmul(law, self.jumps.expected) * self.jumps.landing
+        return self.method.solve(self.factors, law[:, None], True)[:, 0]
+
+
+class Factored(Chain):
+    pattern: Sparse
+    transitions: Float[Array, "S D"]
+    visits: _Visits
+
+    def potential(self, excess: Array) -> Array:
+        return lax.custom_linear_solve(
+            lambda sums: sums - self.pattern.expected(self.transitions, sums * (1 - self.at_root)),
+            excess,
+            lambda _, values: self.visits.sums(values),
+            lambda _, law: self.visits.starting(law),
+        )
+
+    def law_shift(self, flows: Array) -> Array:
+        return lax.custom_linear_solve(
+            lambda law: law - (1 - self.at_root) * self.pattern.onward(law, self.transitions),
+            flows,
+            lambda _, law: self.visits.starting(law),
+            lambda _, values: self.visits.sums(values),
+        )
+
+
+def factor(method: Elimination, pattern: Sparse, transitions: Array, guess: Any) -> Factored:
+    fixed, states = lax.stop_gradient(transitions), len(transitions)
+    if guess is None:
+        guess = method.guess_mode(
+            fixed[:, : pattern.fixed_width], constant(pattern.graph.successors)
+        )
+    # An elimination is dear, so a root has to be poorer than a dense chain's to be replaced.
+    ratio = float(jnp.finfo(fixed.dtype).eps) ** -0.1
+
+    def attempt(carry: tuple) -> tuple:
+        *_, root, attempts = carry
+        visits = _visits(method, lax.stop_gradient(pattern), fixed, root)
+        cycle = visits.starting(one_hot(root, states).astype(fixed.dtype))
+        better = jnp.where(
+            is_poor_root(cycle, 0, ratio)[0], cycle.argmax().astype(root.dtype), root
+        )
+        return visits, cycle, root, better, attempts + 1
+
+    def unsettled(carry: tuple) -> Array:
+        *_, root, better, attempts = carry
+        return (root != better) & (attempts < MOST_ROOTS)
+
+    first = jnp.asarray(guess, jnp.int32), 0
+    blanks = jax.tree.map(jnp.empty_like, jax.eval_shape(attempt, first)[:2])
+    start: tuple = *blanks, jnp.int32(-1), *first
+    visits, cycle, root, *_ = lax.while_loop(unsettled, attempt, start)
+    at_root = one_hot(root, states).astype(fixed.dtype)
+    chain = Factored(at_root, cycle, class_status(visits.most), pattern, transitions, visits)
+    cycle = _cycle(chain)
+    return eqx.tree_at(lambda chain: chain.stationary, chain, cycle / cycle.sum())
+
+
+@jax.custom_jvp
+def _cycle(chain: Factored) -> Array:
+    """The root's row of N, which the search for the root has left in place of the law."""
+    return chain.stationary
+
+
+@_cycle.defjvp
+def _cycle_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    (chain,), cycle = primals, _cycle(*primals)
+    arriving = chain.pattern.onward(cycle, tangents[0].transitions) * (1 - chain.at_root)
+    return cycle, chain.law_shift(arriving)
+
+
+def _visits(method: Elimination, pattern: Sparse, transitions: Array, root: Array) -> _Visits:
+    moves, ends = transitions[:, : pattern.fixed_width], constant(pattern.graph.successors) == root
+    exits = row_sums(jnp.where(ends, moves, 0)) + leak(moves)
+    moves = jnp.where(ends, 0, moves).ravel()
+    if pattern.landing is None:
+        factors, most = method.factor(moves, exits)
+        return _Visits(method, factors, None, most)
+    jumping, landing = transitions[:, -1], pattern.landing.at[root].set(0)
+    factors, most = method.factor(moves, exits + jumping)
+    jumps_first, exits_first = method.solve(factors, jnp.stack([jumping, exits], axis=1), False).T
+    # The chance that a jump is the last, as a sum rather than as one less another.
+    last = pattern.landing[root] + matmul(landing, exits_first)
+    return _Visits(
+        method, factors, _Jumps(landing, jumps_first / last), jnp.maximum(most, 1 / last)
+    )

@@ -1,0 +1,116 @@
+"""A sparse chain with no small separators, solved by iteration.
+
+Such a chain nearly always mixes quickly. Then A = I − P + 1uᵀ, with u uniform, is well conditioned;
+π solves πA = u, and A⁻¹ solves Poisson's equation. A chance below the largest's rounding is lost.
+"""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.sparse.linalg import bicgstab
+from jaxtyping import Array, Float
+
+from ..._arrays import constant, matmul, ratio
+from ..._status import Status, first_failure, require
+from .._chain import ACCURACY, Chain
+from .._lanes import one_hot
+from .._pattern import Sparse
+
+_MOST_ROUNDS, _STEPS_A_ROUND = 8, 500
+# A residual of this many roundings is as small as it will get.
+_ROUNDINGS = 8
+
+Operator = Callable[[Array], Array]
+
+
+class Iterated(Chain):
+    """`growth` estimates the norm of A⁻¹."""
+
+    pattern: Sparse
+    transitions: Float[Array, "S D"]
+    growth: Float[Array, ""]
+
+    def potential(self, excess: Array) -> Array:
+        return _solve(_from_right(self.pattern, self.transitions), excess)
+
+    def law_shift(self, flows: Array) -> Array:
+        return _solve(_from_left(self.pattern, self.transitions), flows)
+
+    def times_to_root(self) -> Array:
+        share = matmul(self.at_root, self.stationary)
+        ahead = self.potential(self.at_root - share)
+        return (self.at_root + matmul(self.at_root, ahead) - ahead) / share
+
+    @property
+    def least_share(self) -> Array:
+        return _resolution(self.stationary)
+
+    def rounding(self, sizes: Array) -> Array:
+        return jnp.full_like(sizes, jnp.finfo(sizes.dtype).eps * self.growth * sizes.max())
+
+
+def iterate(pattern: Sparse, transitions: Array) -> Iterated:
+    law = _solve(_from_left(pattern, transitions), jnp.ones_like(transitions[:, 0]))
+    law = jnp.where(law < _resolution(law), 0, law)
+    operator = _from_right(pattern, lax.stop_gradient(transitions))
+
+    def amplify(_: Array, probe: Array) -> Array:
+        return _refine(operator, probe / abs(probe).max())
+
+    # The first solve turns noise towards the slowest mode, and the second measures that.
+    growth = abs(lax.fori_loop(0, 2, amplify, _noise(law))).max()
+    status = first_failure(
+        require(jnp.isfinite(law.sum() + growth), Status.NOT_CONVERGED),
+        require(jnp.finfo(law.dtype).eps * growth <= ACCURACY, Status.SEVERAL_CLASSES),
+    )
+    at_root = one_hot(law.argmax(), len(law)).astype(law.dtype)
+    return Iterated(at_root, law / law.sum(), status, pattern, transitions, growth)
+
+
+def _resolution(law: Array) -> Array:
+    return _ROUNDINGS * jnp.finfo(law.dtype).eps * law.max()
+
+
+def _from_right(pattern: Sparse, transitions: Array) -> Operator:
+    return lambda values: values - pattern.expected(transitions, values) + values.mean()
+
+
+def _from_left(pattern: Sparse, transitions: Array) -> Operator:
+    return lambda law: law - pattern.onward(law, transitions) + law.mean()
+
+
+def _solve(operator: Operator, target: Array) -> Array:
+    return lax.custom_linear_solve(operator, target, _refine, _refine)
+
+
+def _refine(operator: Operator, target: Array) -> Array:
+    """BiCGSTAB, restarted on the true residual. The answer is NaN unless that falls to rounding."""
+    eps = float(jnp.finfo(target.dtype).eps)
+
+    def improve(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        found, residual, rounds = carry
+        unit = abs(residual).max()
+        # From zero, a target with few entries would break the method down.
+        start = _noise(target) / len(target)
+        step, _ = bicgstab(
+            operator, residual / unit, start, tol=eps**0.5 / 4, maxiter=_STEPS_A_ROUND
+        )
+        found += unit * jnp.nan_to_num(step)
+        return found, target - operator(found), rounds + 1
+
+    def error(found: Array, residual: Array) -> Array:
+        return ratio(abs(residual).max(), abs(found).max() + abs(target).max()) / eps
+
+    found, residual, _ = lax.while_loop(
+        lambda carry: (error(*carry[:2]) > _ROUNDINGS) & (carry[2] < _MOST_ROUNDS),
+        improve,
+        (jnp.zeros_like(target), target, jnp.int32(0)),
+    )
+    return jnp.where(error(found, residual) <= _ROUNDINGS**2, found, jnp.nan)
+
+
+def _noise(like: Array) -> Array:
+    """Numbers that follow no order of the states. Their seed cannot change an answer."""
+    return constant(np.random.default_rng(0).standard_normal(len(like)).astype(like.dtype))

@@ -1,0 +1,60 @@
+"""A small city, simulated driver by driver, of which an experiment sees only one count."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from .._arrays import as_count
+from ..markov._simulator import Simulator
+from ._building import per_arm
+
+# The city is a unit square. These are its steps for each unit of distance driven.
+_PACE = 30
+_REQUESTS, _PATIENCE = 0.7, 0.6
+# The logarithm of demand is an autoregression, with this memory and standard deviation.
+_MEMORY, _SWING = 0.98, 0.2
+
+
+class _City(NamedTuple):
+    places: Float[Array, "drivers 2"]
+    busy_for: Float[Array, " drivers"]
+    demand: Float[Array, ""]
+
+
+def ride_hailing(drivers: int = 12, price: Any = (1.0, 0.8)) -> Simulator:
+    """Riders ask for trips, and accept more often if the price is low and a driver is near.
+
+    The nearest idle driver takes the trip, and earns the price times its length. Only the number
+    of idle drivers is observed: not where they are, how long the others have to go, or the demand.
+
+    Args:
+        drivers: the size of the fleet.
+        price: the price of a unit of distance, for each arm.
+    """
+    drivers, price = as_count(drivers, "drivers", most=1000), per_arm(price, "price")[:, 0]
+    zeros = jnp.zeros(drivers, price.dtype)
+    city = _City(jnp.full((drivers, 2), 0.5, price.dtype), zeros, zeros[0])
+    step = Partial(_step, price)
+    return Simulator(step, _idle, city, num_states=drivers + 1, num_arms=len(price))
+
+
+def _step(prices: Array, key: PRNGKeyArray, city: _City, arm: Array) -> tuple[_City, Array]:
+    draws = jax.random.uniform(key, (6,), prices.dtype)
+    pickup, dropoff, luck, shock = draws[:2], draws[2:4], draws[4], draws[5]
+    distances = jnp.where(city.busy_for > 0, jnp.inf, abs(city.places - pickup[None]).sum(axis=1))
+    wait, length = distances.min(), abs(dropoff - pickup).sum()
+    rides = luck < _REQUESTS * jnp.exp(city.demand + 2 * (1 - prices[arm]) - wait / _PATIENCE)
+    takes = rides & (jnp.arange(len(distances)) == distances.argmin())
+    city = _City(
+        jnp.where(takes[:, None], dropoff[None], city.places),
+        jnp.where(takes, _PACE * (wait + length), jnp.maximum(city.busy_for - 1, 0)),
+        _MEMORY * city.demand + _SWING * (12 * (1 - _MEMORY**2)) ** 0.5 * (shock - 0.5),
+    )
+    return city, jnp.where(rides, prices[arm] * length, 0)
+
+
+def _idle(city: _City) -> Array:
+    return (city.busy_for == 0).sum()

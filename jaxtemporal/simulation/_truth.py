@@ -1,0 +1,70 @@
+"""The effect of a system that has no formula, from long runs of each arm alone."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from .._arrays import as_count
+from ..designs import Bernoulli, Design
+from ..estimators import Estimate, SampleAverage
+from ..estimators._contract import CONFIDENCE
+from ..markov._model import System, against_control
+from ._setup import check_system
+from ._simulate import simulate
+
+# This share of each run is dropped, for the system to forget arm 0.
+_SETTLING = 0.1
+
+
+def simulated_effect(
+    key: PRNGKeyArray, model: System, *, steps: Any = 1_000_000, replications: int = 64
+) -> Estimate:
+    """The long-run effect of each arm against arm 0, with its Monte Carlo error.
+
+    Each arm runs alone, on the same random numbers, and the first tenth of a run is dropped.
+
+    Args:
+        key: a JAX random key.
+        model: the system, usually a `Simulator`.
+        steps: the length of each run, of which a tenth must be enough for the system to settle.
+        replications: the number of runs of each arm.
+    """
+    from scipy.special import stdtrit
+
+    check_system(model)
+    steps, replications = as_count(steps, "steps"), as_count(replications, "replications", least=2)
+    level = _Level(int(_SETTLING * steps), "switch")
+    runs = [
+        simulate(key, model, _Alone(arm), level, steps=steps, replications=replications)
+        for arm in range(model.num_arms)
+    ]
+    levels = jnp.stack([each.estimate.reshape(replications, -1)[:, 0] for each in runs])
+    effects = against_control(levels - levels[:1])
+    return Estimate.with_interval(
+        effects.mean(axis=-1),
+        effects.std(axis=-1, ddof=1) / float(np.sqrt(replications)),
+        jnp.stack([each.status for each in runs]).max(),
+        float(stdtrit(replications - 1, (1 + CONFIDENCE) / 2)),
+    )
+
+
+class _Alone(Design):
+    arm: Any
+
+    def init(self, model: System, steps: ArrayLike) -> Float[Array, "A S"]:
+        return Bernoulli().init(model, steps)
+
+    def decide(self, step: Array, state: Array) -> Array:
+        return jnp.full_like(step, self.arm)
+
+
+class _Level(SampleAverage):
+    """The mean of all rewards kept, in the shape of an effect."""
+
+    def finish(self, accumulator: Any) -> Estimate:
+        counts, totals = accumulator.batches.sums
+        level = accumulator.origin + totals.sum() / counts.astype(totals.dtype).sum()
+        levels = against_control(jnp.full(totals.shape[1], level))
+        return Estimate.with_interval(levels, jnp.zeros_like(levels))
