@@ -45,6 +45,11 @@ def add_at(sums: Array, index: Array, terms: Array) -> Array:
     return sums.at[index].add(terms, mode="drop", wrap_negative_indices=False)
 
 
+def greatest(values: Array) -> Array:
+    """A place of the greatest value. `argmax` is not vectorised, and takes five times as long."""
+    return jnp.where(values == values.max(), jnp.arange(len(values), dtype=jnp.int32), 0).max()
+
+
 def bit_length(number: ArrayLike) -> Array:
     """The least k for which 2^k exceeds the number."""
     return 32 - jax.lax.clz(jnp.maximum(number, 0).astype(jnp.int32))

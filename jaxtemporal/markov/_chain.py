@@ -46,9 +46,9 @@ class Chain(eqx.Module):
         """The stationary chance below which a state is negligible."""
         return least_occupancy(self.stationary)
 
-    def rounding(self, sizes: Array) -> Array:
-        """The error of a potential whose terms have these sizes."""
-        return jnp.finfo(sizes.dtype).eps * self.potential(sizes)
+    def rounded_potential(self, excess: Array, sizes: Array) -> tuple[Array, Array]:
+        """The potential, and the error that rounding leaves in it if its terms have these sizes."""
+        return self.potential(excess), jnp.finfo(sizes.dtype).eps * self.potential(sizes)
 
 
 def least_occupancy(like: Array) -> float:

@@ -116,7 +116,9 @@ def solve_chain(
     mean = by_state(rewards)
     gain = dot(stationary, mean)
     excess = mean - gain[None]
-    potential = chain.potential(excess)
+    # Each entry of the potential is a sum whose rounding grows with its terms' magnitudes.
+    size = dot(stationary, abs(mean))
+    potential, rounding = chain.rounded_potential(excess, abs(excess) + size[None])
 
     outcomes = pattern.ahead(potential) + rewards if by_move else pattern.ahead(potential)
     expected = by_state(outcomes) if by_move else pattern.expected(transitions, potential)
@@ -125,9 +127,6 @@ def solve_chain(
     step_variance = move_variance + by_state(reward_variance)
     variance = dot(stationary, step_variance)
 
-    # Each entry of the potential is a sum whose rounding grows with its terms' magnitudes.
-    size = dot(stationary, abs(mean))
-    rounding = chain.rounding(abs(excess) + size[None])
     potential -= dot(stationary, potential)[None]
     highest = abs(potential).max(axis=0)
     potential_sound = rounding.max(axis=0) <= ACCURACY * (highest + size)

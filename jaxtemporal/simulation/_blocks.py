@@ -1,8 +1,10 @@
 """From the codes of a block's moves to the rewards, windows and propensities that readers see."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from .._arrays import add_up, look_up
 from ..designs._contract import DRAW, HOLD, has_rule
@@ -10,20 +12,38 @@ from ..markov._block import Block, latest
 from ..markov._model import Model, by_edge
 from ._lanes import Walk, decide, scatter
 from ._random import Purpose, to_normal
+from ._sampler import Coding
 from ._setup import Setup
 
 
+class Rewards(NamedTuple):
+    """A model's rewards by code, and whether all have the same noise."""
+
+    means: Float[Array, " codes"]
+    deviations: Float[Array, " codes"]
+    even: Bool[Array, ""]
+
+    @staticmethod
+    def of(model: Model) -> "Rewards":
+        variances = model.reward_variance
+        means, deviations = (
+            Coding.of(model).by_code(by_edge(model, values)).ravel()
+            for values in (model.rewards, jnp.sqrt(variances))
+        )
+        return Rewards(means, deviations, (variances == variances.ravel()[0]).all())
+
+
 def draw_rewards(
-    setup: Setup, noisy: Array, walk: Walk, step: Array, words: Array, codes: Array, valid: Array
+    rewards: Rewards,
+    noisy: Array,
+    walk: Walk,
+    step: Array,
+    words: Array,
+    codes: Array,
+    valid: Array,
 ) -> tuple[Array, tuple[Array, ...]]:
     """The block's rewards, and the walk's sums of noise with theirs added."""
-    model = setup.model
-    assert isinstance(model, Model)
-    means, deviations = (
-        setup.coding.by_code(by_edge(model, values)).ravel()
-        for values in (model.rewards, jnp.sqrt(model.reward_variance))
-    )
-    variances, stream = model.reward_variance.ravel(), walk.streams.branch(Purpose.STEP_NOISE)
+    (means, deviations, even), stream = rewards, walk.streams.branch(Purpose.STEP_NOISE)
 
     def with_noise() -> tuple[Array, Array]:
         # Made outside the branches, since fusing them with the normals triples the time.
@@ -34,7 +54,7 @@ def draw_rewards(
             return look_up(means, codes) + deviation * normal, normal
 
         return lax.cond(
-            (variances == variances[0]).all(),
+            even,
             lambda: add_noise(deviations[0]),
             lambda: add_noise(look_up(deviations, codes)),
         )
@@ -51,7 +71,7 @@ def draw_rewards(
 
 
 def spell_out(
-    setup: Setup, walk: Walk, step: Array, codes: Array, reward: Array, valid: Array
+    setup: Setup, walk: Walk, flat: Array, step: Array, codes: Array, reward: Array, valid: Array
 ) -> tuple[Block, Array]:
     """The block of these moves, and its last propensity. XLA drops what no estimator reads."""
     coding = setup.coding
@@ -62,7 +82,7 @@ def spell_out(
     def propensity(window: Array) -> Array:
         opening = jnp.maximum(window - step[:1], 0)
         code = codes if window is step else _at_steps(codes, opening)
-        chance = _chance(walk.policies, coding.arm(code), coding.state(code))
+        chance = _chance(walk.policies, flat, coding.arm(code), coding.state(code))
         drawn = decide(setup, walk.designs, window, coding.state(code)) == DRAW
         return jnp.where(window < step[:1], walk.propensity[None], jnp.where(drawn, chance, 1))
 
@@ -79,8 +99,8 @@ def _at_steps(values: Array, rows: Int[Array, "n #lanes"]) -> Array:
     )
 
 
-def _chance(policies: Float[Array, "#lanes A S"], arm: Array, state: Array) -> Array:
-    """Most tables ignore the state, and choosing among a few numbers is quicker than a gather."""
+def _chance(policies: Float[Array, "#lanes A S"], flat: Array, arm: Array, state: Array) -> Array:
+    """Most tables are `flat` over the states, and choosing among a few numbers beats a gather."""
     lanes, arms, states = policies.shape
     own = jnp.arange(lanes, dtype=arm.dtype)[None] * arms
 
@@ -92,4 +112,4 @@ def _chance(policies: Float[Array, "#lanes A S"], arm: Array, state: Array) -> A
 
     if lanes > 1:
         return by_state()
-    return lax.cond((policies == policies[..., :1]).all(), by_arm_alone, by_state)
+    return lax.cond(flat, by_arm_alone, by_state)

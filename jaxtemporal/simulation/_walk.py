@@ -11,8 +11,9 @@ from jaxtyping import Array, Bool
 from ..designs._contract import DRAW, adapts
 from ..estimators._contract import Estimator
 from ..markov._block import BLOCK, scan_steps
+from ..markov._model import Model
 from ..markov._simulator import Simulator
-from ._blocks import draw_rewards, spell_out
+from ._blocks import Rewards, draw_rewards, spell_out
 from ._lanes import Walk, decide, scatter
 from ._random import Purpose
 from ._readers import read
@@ -35,6 +36,9 @@ def take_steps(
     arms = walk.streams.branch(Purpose.ARMS)
     fused = not (adapts(setup.design) or isinstance(system, Simulator))
     thresholds = [] if fused else arm_thresholds(walk.policies)
+    # These take time that grows with the model, and XLA would not hoist them out of the loop.
+    rewards = Rewards.of(system) if isinstance(system, Model) else None
+    flat = (walk.policies == walk.policies[..., :1]).all()
 
     def choose(step: Array, state: Array, decision: Array | None, word: Array) -> Array:
         if decision is None:
@@ -52,9 +56,9 @@ def take_steps(
         words = moves.words(step)
         arm_words = None if fused else arms.rehash(step, words)
         _, codes = scan_steps(move, walk.position, (step, decisions, words, arm_words))
-        if not readers:
+        if rewards is None or not readers:
             return walk, codes, None
-        reward, noise = draw_rewards(setup, noisy, walk, step, words, codes, valid)
+        reward, noise = draw_rewards(rewards, noisy, walk, step, words, codes, valid)
         return walk._replace(sums=noise), codes, reward
 
     def from_function(walk: Walk, step: Array, decisions: Array | None, valid: Array) -> tuple:
@@ -85,7 +89,7 @@ def take_steps(
         counters = codes // (coding.size // walk.counts.shape[1])
         counts = scatter(walk.counts, counters, valid, 1)
         if readers:
-            block, propensity = spell_out(setup, walk, step, codes, reward, valid)
+            block, propensity = spell_out(setup, walk, flat, step, codes, reward, valid)
             walk = walk._replace(
                 window=block.window[last],
                 propensity=propensity,

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from ..._arrays import add_at, add_up, constant, look_up
+from ..._arrays import add_at, add_up, constant, greatest, look_up, ratio
 from .._lanes import row_sums
 
 
@@ -77,11 +77,10 @@ class Band:
         return look_up(found, constant(self._position))
 
     def guess_mode(self, moves: Array, successors: Array) -> Int[Array, ""]:
-        """The flows across each cut balance, which gives the law exactly if moves are single."""
+        """The top of the hill that the chain's drift climbs."""
         position, order = constant(self._position), constant(self._order)
         strides = (look_up(position, successors) - position[:, None]).astype(moves.dtype)
-        up, down = (
-            look_up(row_sums(moves * jnp.maximum(each, 0)), order).astype(jnp.float32) + 1e-15
-            for each in (strides, -strides)
-        )
-        return order[jnp.append(0, jnp.cumsum(jnp.log(up[:-1] / down[1:]))).argmax()]
+        drift = ratio(row_sums(moves * strides), row_sums(moves * abs(strides)))
+        slopes = look_up(drift, order)
+        _, heights = lax.scan(lambda height, slope: (height + slope, height), slopes[0], slopes)
+        return order[greatest(heights)]

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 # For each size class, its longest boundary and the most states in one of its pieces.
-_BOUNDARIES = 16, 32, 64, 128, 256, 512, 1024, 1536, 2304, 3456, 5184, 8192
-_STATES = 16, 16, 32, 48, 64, 128, 192, 192, 256, 256, 256, 256
+_BOUNDARIES = 24, 40, 64, 104, 168, 272, 512, 768, 1152, 1728, 2592, 3888, 5832, 8192
+_STATES = 12, 16, 24, 32, 48, 80, 112, 160, 192, 256, 256, 256, 256, 256
 _MOST_FILL = 2**29
 
 

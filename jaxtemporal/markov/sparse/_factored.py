@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from ..._arrays import constant, matmul
+from ..._arrays import constant, greatest, matmul
 from .._chain import MOST_ROOTS, Chain, class_status, is_poor_root, leak
 from .._lanes import one_hot, row_sums
 from .._pattern import Sparse
@@ -34,16 +34,24 @@ class _Visits(eqx.Module):
     jumps: _Jumps | None
     most: Float[Array, ""]
 
-    def sums(self, values: Array) -> Array:
-        found = self.method.solve(self.factors, values[:, None], False)[:, 0]
+    def sums(self, values: Float[Array, "S *K"]) -> Array:
+        found = self._solve(values, False)
         if self.jumps is None:
             return found
-        return found + self.jumps.expected * matmul(self.jumps.landing, found)
+        return found + _outer(self.jumps.expected, matmul(self.jumps.landing, found))
 
-    def starting(self, law: Array) -> Array:
+    def starting(self, law: Float[Array, "S *K"]) -> Array:
         if self.jumps is not None:
-            law += matmul(law, self.jumps.expected) * self.jumps.landing
-        return self.method.solve(self.factors, law[:, None], True)[:, 0]
+            law += _outer(self.jumps.landing, matmul(self.jumps.expected, law))
+        return self._solve(law, True)
+
+    def _solve(self, values: Array, transposed: bool) -> Array:
+        columns = values.reshape(len(values), -1)
+        return self.method.solve(self.factors, columns, transposed).reshape(values.shape)
+
+
+def _outer(column: Array, factors: Array) -> Array:
+    return column[:, None] * factors[None] if factors.ndim else column * factors
 
 
 class Factored(Chain):
@@ -52,12 +60,22 @@ class Factored(Chain):
     visits: _Visits
 
     def potential(self, excess: Array) -> Array:
+        """Of one column or several."""
+
+        def earned(sums: Array) -> Array:
+            return sums - self.pattern.expected(self.transitions, sums * (1 - self.at_root))
+
         return lax.custom_linear_solve(
-            lambda sums: sums - self.pattern.expected(self.transitions, sums * (1 - self.at_root)),
-            excess,
+            jax.vmap(earned, 1, 1),
+            excess.reshape(len(excess), -1),
             lambda _, values: self.visits.sums(values),
             lambda _, law: self.visits.starting(law),
-        )
+        ).reshape(excess.shape)
+
+    def rounded_potential(self, excess: Array, sizes: Array) -> tuple[Array, Array]:
+        """Both in one pass over the factors."""
+        potential, total = self.potential(jnp.stack([excess, sizes], axis=1)).T
+        return potential, jnp.finfo(sizes.dtype).eps * total
 
     def law_shift(self, flows: Array) -> Array:
         return lax.custom_linear_solve(
@@ -81,9 +99,7 @@ def factor(method: Elimination, pattern: Sparse, transitions: Array, guess: Any)
         *_, root, attempts = carry
         visits = _visits(method, lax.stop_gradient(pattern), fixed, root)
         cycle = visits.starting(one_hot(root, states).astype(fixed.dtype))
-        better = jnp.where(
-            is_poor_root(cycle, 0, ratio)[0], cycle.argmax().astype(root.dtype), root
-        )
+        better = jnp.where(is_poor_root(cycle, 0, ratio)[0], greatest(cycle), root)
         return visits, cycle, root, better, attempts + 1
 
     def unsettled(carry: tuple) -> Array:

@@ -47,8 +47,9 @@ class Iterated(Chain):
     def least_share(self) -> Array:
         return _resolution(self.stationary)
 
-    def rounding(self, sizes: Array) -> Array:
-        return jnp.full_like(sizes, jnp.finfo(sizes.dtype).eps * self.growth * sizes.max())
+    def rounded_potential(self, excess: Array, sizes: Array) -> tuple[Array, Array]:
+        error = jnp.finfo(sizes.dtype).eps * self.growth * sizes.max()
+        return self.potential(excess), jnp.full_like(sizes, error)
 
 
 def iterate(pattern: Sparse, transitions: Array) -> Iterated:

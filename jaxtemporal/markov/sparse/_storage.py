@@ -15,7 +15,7 @@ from jaxtyping import Int
 from ._dissection import Piece
 
 # A tile's fronts should stay in a CPU's cache, and few tiles should be part empty.
-_TILE_ENTRIES = 2**16
+_TILE_ENTRIES = 2**19
 _MOST_PADDING = 0.15
 
 
@@ -32,11 +32,11 @@ class Stage(NamedTuple):
 class Storage:
     """`position` gives each state's new number. The number `padding` stands for no state."""
 
-    def __init__(self, pieces: list[Piece], tile_entries: int = _TILE_ENTRIES) -> None:
+    def __init__(self, pieces: list[Piece]) -> None:
         self.position = np.zeros(sum(len(piece.states) for piece in pieces), np.int32)
         self.stages: list[Stage] = []
         self.padding = self.size = 0
-        tiled = [_tiles(list(same), tile_entries) for _, same in _runs(pieces, 0)]
+        tiled = [_tiles(list(same)) for _, same in _runs(pieces, 0)]
         for tiles in tiled:
             self._add_stage(tiles)
         for stage, tiles in zip(self.stages, tiled, strict=True):
@@ -107,10 +107,10 @@ def _runs(pieces: list[Piece], field: int) -> "itertools.groupby[object, Piece]"
     return itertools.groupby(pieces, lambda piece: piece[field])
 
 
-def _tiles(pieces: list[Piece], tile_entries: int) -> list[list[Piece]]:
+def _tiles(pieces: list[Piece]) -> list[list[Piece]]:
     levels = [list(level) for _, level in _runs(pieces, 1)]
     front = max(len(piece.states) + len(piece.boundary) for piece in pieces)
-    together = 1 << max(tile_entries // front**2, 1).bit_length() - 1
+    together = 1 << max(_TILE_ENTRIES // front**2, 1).bit_length() - 1
     while sum(-len(level) % together for level in levels) > _MOST_PADDING * len(pieces):
         together //= 2
     return [level[i : i + together] for level in levels for i in range(0, len(level), together)]
