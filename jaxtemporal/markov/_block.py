@@ -1,5 +1,6 @@
 """A stretch of consecutive steps: what estimators read, from a simulator or a real system."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .._machine import on_cpu
+from .._machine import as_one_kernel, on_cpu
 
 BLOCK = 64
 
@@ -47,10 +48,18 @@ class Block(NamedTuple):
 
 
 def scan_steps(
-    take: Callable[[Any, Any], tuple[Any, Any]], carry: Any, steps: Any, at_once: int = BLOCK
+    take: Callable[[Any, Any], tuple[Any, Any]],
+    carry: Any,
+    steps: Any,
+    at_once: int = BLOCK,
+    *,
+    foreign: bool = False,
 ) -> Any:
-    """`lax.scan` over a block. A GPU launches kernels at each turn, so its turns are long."""
-    return lax.scan(take, carry, steps, unroll=1 if on_cpu() else at_once)
+    """`lax.scan` over a block, in few kernels. A `foreign` step calls a user's code."""
+    if not on_cpu():
+        return lax.scan(take, carry, steps, unroll=at_once)
+    scan = functools.partial(lax.scan, take)
+    return scan(carry, steps) if foreign else as_one_kernel(scan, carry, steps)
 
 
 def previous(before: Array, values: Array) -> Array:

@@ -4,18 +4,41 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Int
 
-from .._status import Status, first_failure, require
+from .._arrays import look_up
+from .._status import Status, first_failure, is_eager, require
 from ..estimators._contract import Estimate, Estimator, check_estimate
 from ..estimators._robust import robustly
+from ..markov._lanes import fused_sum
+from ..markov._model import Model, System
+from ..markov._pattern import Sparse
+from ..markov._tally import Tally
+from ..markov.sparse._core import Core, core_around
+from ._noise import edge_names, noisy_edges
 from ._readers import lanes_first
 from ._setup import Setup
 from ._tile import Seen, each_lane, tally_of
 
 
-def conclude_tallies(setup: Setup, seen: Seen, estimator: Estimator, step: Array) -> Estimate:
+def visited_core(model: System, visits: Array) -> Core | None:
+    """Where a tile's runs have been, if that is known and is a small part of a large model."""
+    pattern = model.pattern
+    if not (isinstance(pattern, Sparse) and pattern.is_large and is_eager(visits)):
+        return None
+    visited = np.zeros(model.num_states, bool)
+    for each in [visits] if pattern.landing is None else [visits, pattern.landing]:
+        visited |= np.asarray(each).reshape(-1, model.num_states).max(axis=0) > 0
+    return core_around(pattern.graph, visited)
+
+
+def conclude_tallies(
+    setup: Setup, seen: Seen, estimator: Estimator, step: Array, core: Core | None
+) -> Estimate:
     """Each lane's estimate, by an estimator that needs only a tally."""
+    if core is not None:
+        setup, seen = _within(core, setup, seen)
 
     def conclude_lane(lane: Seen) -> Estimate:
         if lane.split is None or lane.past is None:
@@ -36,12 +59,32 @@ def conclude_reading(setup: Setup, read: tuple[Any, Array], reader: Estimator) -
 
 def count_visits(setup: Setup, seen: Seen) -> Int[Array, "lanes A S"]:
     coding = setup.coding
-    by_cell = seen.counts.reshape(
-        len(seen.counts), coding.num_states, coding.outcomes // coding.slots, -1
-    )
-    visits = by_cell.sum(axis=3, dtype=jnp.int32).swapaxes(1, 2)[:, : coding.num_arms]
+    cells = len(seen.counts), coding.num_states, coding.outcomes // coding.slots
+    visits = fused_sum(seen.counts.reshape(*cells, -1).swapaxes(1, 2)[:, : coding.num_arms], 3)
     visits += 0 if seen.past is None else seen.past.visits
     return jnp.where(setup.status == Status.INVALID_INPUT, 0, visits)
+
+
+def _within(core: Core, setup: Setup, seen: Seen) -> tuple[Setup, Seen]:
+    """The same runs, as if the model had no other states."""
+    model = setup.model
+    assert isinstance(model, Model) and isinstance(model.pattern, Sparse)
+
+    def kept(values: Array, axis: int) -> Array:
+        return look_up(values, (slice(None),) * axis + (core.states,))
+
+    def by_code(values: Array) -> Array:
+        return kept(values.reshape(len(values), model.num_states, -1), 1).reshape(len(values), -1)
+
+    landing = model.pattern.landing
+    pattern = core.pattern if landing is None else core.pattern.with_jumps(kept(landing, 0))
+    arrays = model.transitions, model.rewards, model.reward_variance
+    part = Model(*(kept(each, 1) for each in arrays), pattern=pattern)
+    counts, sums = jax.tree.map(by_code, (seen.counts, seen.sums))
+    if (past := seen.past) is not None:
+        past = Tally(kept(past.counts, 2), kept(past.mean, 2), kept(past.spread, 2), pattern)
+    noisy = noisy_edges(part, kept(edge_names(model), 1))
+    return setup._replace(model=part, noisy=noisy), seen._replace(counts=counts, sums=sums, past=past)
 
 
 def _checked(setup: Setup, found: Estimate, status: Array) -> Estimate:

@@ -11,11 +11,12 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int
 
+from .._arrays import is_ours
 from .._machine import fill_on_cores, jit_widely
 from .._status import is_eager
 from ..estimators._contract import Estimate, Estimator, TallyEstimator
 from ..markov._simulator import Simulator
-from ._conclusions import conclude_reading, conclude_tallies, count_visits
+from ._conclusions import conclude_reading, conclude_tallies, count_visits, visited_core
 from ._driver import begin, go_on
 from ._layout import Layout
 from ._setup import Setup
@@ -103,8 +104,11 @@ def _run_tile(
         if halts and isinstance(setup.model, Simulator):
             check_faults(setup.model, tile.walk.hidden)
         accumulators = iter(tile.walk.accumulators)
+        # A user's estimator may know the states by their numbers.
+        ours = [is_ours(each) for each in estimators if isinstance(each, TallyEstimator)]
+        core = visited_core(setup.model, visits) if ours and all(ours) else None
         estimates = [
-            program(conclude_tallies)(without_design, seen_by(tile), each, stop)
+            program(conclude_tallies)(without_design, seen_by(tile), each, stop, core)
             if isinstance(each, TallyEstimator)
             else program(conclude_reading)(without_design, (next(accumulators), tile.status), each)
             for each in estimators
@@ -147,7 +151,7 @@ def _program(
         )
         return sharded(setup, own, shared)
 
-    return jit_widely(on_devices, donate_argnums=(1,) if stage is _reach else ())
+    return jit_widely(on_devices, one_core=True, donate_argnums=(1,) if stage is _reach else ())
 
 
 def _mesh(devices: tuple[jax.Device, ...]) -> Mesh:

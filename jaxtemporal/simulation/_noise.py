@@ -19,17 +19,26 @@ _EDGES_AT_ONCE = 256
 
 
 class NoisyEdges(NamedTuple):
-    """The possible edges whose reward is noisy, listed first, and how many they are."""
+    """The possible edges whose reward is noisy, listed first, and how many they are.
+
+    An edge's name picks its random numbers.
+    """
 
     indices: Int[Array, "chunks edges"]
+    names: Int[Array, "chunks edges"]
     total: Int[Array, ""]
 
 
-def noisy_edges(model: Model) -> NoisyEdges:
+def edge_names(model: Model) -> Int[Array, "A S D"]:
+    return lax.iota(jnp.int32, model.transitions.size).reshape(model.transitions.shape)
+
+
+def noisy_edges(model: Model, names: Int[Array, "A S D"]) -> NoisyEdges:
     noisy = ((model.transitions > 0) & (by_edge(model, model.reward_variance) > 0)).ravel()
     chunk = min(_EDGES_AT_ONCE, noisy.size)
     indices = jnp.flatnonzero(noisy, size=noisy.size + -noisy.size % chunk, fill_value=noisy.size)
-    return NoisyEdges(indices.reshape(-1, chunk), noisy.sum())
+    indices = indices.reshape(-1, chunk)
+    return NoisyEdges(indices, names.ravel()[indices], noisy.sum())
 
 
 def draw_tally(
@@ -40,11 +49,11 @@ def draw_tally(
     for_means, for_spreads = stream.branch(0), stream.branch(1)
 
     def add_noise(chunk: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-        edges = noisy.indices[chunk]
+        edges, names = noisy.indices[chunk], noisy.names[chunk]
         n, variance = counts.ravel()[edges], variances[edges]
         deviation = jnp.where(n > 0, jnp.sqrt(variance / n.astype(dtype)), 0)
-        shift = deviation * for_means.normal(edges).astype(dtype)
-        spread = variance * for_spreads.chi_square(edges, n - 1).astype(dtype)
+        shift = deviation * for_means.normal(names).astype(dtype)
+        spread = variance * for_spreads.chi_square(names, n - 1).astype(dtype)
         return sums[0].at[edges].add(shift, mode="drop"), sums[1].at[edges].set(spread, mode="drop")
 
     mean = jnp.where(counts > 0, by_edge(model, model.rewards), 0).ravel()

@@ -17,7 +17,7 @@ from ..markov._solving import each_chain, solve
 from ..markov._validation import check_distributions, normalised
 from ..optimal._variance import as_policy, normalised_policy
 from ._alias import alias_table
-from ._noise import noisy_edges
+from ._noise import edge_names, noisy_edges
 from ._random import Stream
 from ._sampler import Coding, fused_tables, position_table
 
@@ -151,7 +151,7 @@ def _build(
         tables=fused_tables(transitions, policy, holds),
         positions=position_table(model),
         start=alias_table(jnp.pad(law, (0, slots - len(law)))),
-        noisy=noisy_edges(model),
+        noisy=noisy_edges(model, edge_names(model)),
         stream=Stream.from_key(key),
         status=first_failure(require(valid, Status.INVALID_INPUT), solved),
     )

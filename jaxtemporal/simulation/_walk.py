@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
+from .._arrays import is_ours
 from ..designs._contract import DRAW, adapts
 from ..estimators._contract import Estimator
 from ..markov._block import BLOCK, scan_steps
@@ -55,7 +56,9 @@ def take_steps(
 
         words = moves.words(step)
         arm_words = None if fused else arms.rehash(step, words)
-        _, codes = scan_steps(move, walk.position, (step, decisions, words, arm_words))
+        foreign = decisions is None and not is_ours(setup.design)
+        steps = step, decisions, words, arm_words
+        _, codes = scan_steps(move, walk.position, steps, foreign=foreign)
         if rewards is None or not readers:
             return walk, codes, None
         reward, noise = draw_rewards(rewards, noisy, walk, step, words, codes, valid)
