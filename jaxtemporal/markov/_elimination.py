@@ -15,6 +15,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from .._arrays import add_up, matmul
+from .._machine import as_one_kernel
 from ._lanes import FEWEST_LANES, MOST_STATES_IN_LANES
 
 
@@ -78,7 +79,12 @@ def _state_by_state(table: Array, root: Array) -> Array:
 
     # Skipping a root that all lanes share saves more than a loop of unknown length costs.
     first = (root == 0).all().astype(np.int32) if table.shape[3] > 1 else np.int32(0)
-    return lax.fori_loop(first, np.int32(rows.size), pivot, (table, *cross(table, first)))[0]
+
+
+    def all_pivots(table: Array) -> Array:
+        return lax.fori_loop(first, np.int32(rows.size), pivot, (table, *cross(table, first)))[0]
+
+    return as_one_kernel(all_pivots, table)
 
 
 def _panel_by_panel(table: Float[Array, "chains S S"], exits: Array) -> Array:

@@ -124,9 +124,8 @@ def _cycle(chain: Factored) -> Array:
 
 @_cycle.defjvp
 def _cycle_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    (chain,), cycle = primals, _cycle(*primals)
-    arriving = chain.pattern.onward(cycle, tangents[0].transitions) * (1 - chain.at_root)
-    return cycle, chain.law_shift(arriving)
+    """Solved afresh, because a second derivative through a scan would drop this rule."""
+    return jax.jvp(lambda chain: chain.law_shift(chain.at_root), primals, tangents)
 
 
 def _visits(method: Elimination, pattern: Sparse, transitions: Array, root: Array) -> _Visits:
