@@ -12,6 +12,8 @@ from scipy.optimize import linprog
 
 import jaxtemporal as jt
 
+COLUMNS = "work", "peer", "ours", "ratio", "target", "inside jit", "compiling", "buffers"
+
 
 def report(work, function, arguments, peers, units, target):
     """One row: our function, called plainly and inside jit, against the fastest of its peers."""
@@ -136,19 +138,26 @@ def control(states):
     report(f"optimal control, S = {states}", jt.optimal_control, (model,), peers, 1, None)
 
 
-def main(sections):
+def simulations():
+    print_heading(*COLUMNS)
+    simulation(8)
+    simulation(64)
+
+
+def poissons():
+    print_heading(*COLUMNS)
+    for case in (4, 65_536, 5), (8, 65_536, 5), (16, 8192, 2), (64, 1024, 2), (1024, 1, 4):
+        poisson(*case)
+
+
+def kappas():
     warnings.filterwarnings("ignore", "Solution may be inaccurate")
-    print_heading("work", "peer", "ours", "ratio", "target", "inside jit", "compiling", "buffers")
-    if "simulation" in sections:
-        simulation(8)
-        simulation(64)
-    jax.config.update("jax_enable_x64", True)
-    if "poisson" in sections:
-        for case in (4, 65_536, 5), (8, 65_536, 5), (16, 8192, 2), (64, 1024, 2), (1024, 1, 4):
-            poisson(*case)
-    if "kappa" in sections:
-        for case in (32, 1, 10), (128, 1, 30), (512, 1, 30), (8, 1024, 30):
-            kappa(*case)
-    if "control" in sections:
-        control(32)
-        control(512)
+    print_heading(*COLUMNS)
+    for case in (32, 1, 10), (128, 1, 30), (512, 1, 30), (8, 1024, 30):
+        kappa(*case)
+
+
+def controls():
+    print_heading(*COLUMNS)
+    control(32)
+    control(512)

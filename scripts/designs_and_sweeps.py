@@ -2,12 +2,18 @@
 
 import functools
 import itertools
-import subprocess
-import sys
 import tempfile
 
 import jax
-from measuring import best_of_each, duration, print_heading, print_row, random_chains, seconds
+from measuring import (
+    best_of_each,
+    duration,
+    peak_memory,
+    print_heading,
+    print_row,
+    random_chains,
+    timer,
+)
 
 import jaxtemporal as jt
 from jaxtemporal.designs import (
@@ -21,12 +27,6 @@ from jaxtemporal.designs import (
 )
 from jaxtemporal.estimators import MLE, CycleAverage, DifferencesInQ, HorvitzThompson, SampleAverage
 
-PEAK = """
-import resource, sys, jax, jaxtemporal as jt
-jt.{}(jax.random.key(0), jt.models.queue({}), jt.designs.Oracle(), steps={}, replications={})
-unit = 1 if sys.platform == "darwin" else 1024
-print(unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
-"""
 PAIRS = {
     "switchback, MLE": (Switchback(200), MLE()),
     "regenerative, MLE": (Regenerative(), MLE()),
@@ -44,27 +44,20 @@ ADAPTIVE_PAIRS = {
 quiet_sweep = functools.partial(jt.sweep, progress=False)
 
 
-def timer(function, *arguments, **options):
-    """The first call compiles."""
-    work = functools.partial(function, jax.random.key(0), *arguments, **options)
-    work()
-    return lambda: seconds(work)
+def keyed_timer(function, *arguments, **options):
+    return timer(functools.partial(function, jax.random.key(0), *arguments, **options))
 
 
 def memory():
-    """Run first, because a child's peak counts the memory that its parent held when it started."""
     print_heading("call", "model", "steps", "replications", "peak memory")
-    for case in (
+    for call, states, steps, runs in (
         ("simulate", 30, 10**6, 4096),
         ("simulate", 10, 1000, 10**6),
         ("sweep", 10, 1000, 10**6),
     ):
-        command = [sys.executable, "-c", PEAK.format(*case)]
-        peak = int(subprocess.check_output(command, stderr=subprocess.DEVNULL))
-        call, states, steps, runs = case
-        print_row(
-            f"`{call}`", f"`queue({states})`", f"{steps:,}", f"{runs:,}", f"{peak / 1e9:.2f} GB"
-        )
+        request = f"jax.random.key(0), jt.models.queue({states}), jt.designs.Oracle()"
+        peak = peak_memory(f"jt.{call}({request}, steps={steps}, replications={runs})")
+        print_row(f"`{call}`", f"`queue({states})`", f"{steps:,}", f"{runs:,}", peak)
 
 
 def designs():
@@ -82,7 +75,9 @@ def designs():
         for _, model, function in cases:
             baseline = Markov(jt.designs.Oracle().init(model, steps)), MLE()
             size = {"steps": steps, "replications": runs}
-            timers = [timer(function, model, *pair, **size) for pair in (baseline, *pairs.values())]
+            timers = [
+                keyed_timer(function, model, *pair, **size) for pair in (baseline, *pairs.values())
+            ]
             base, *times = best_of_each(*timers)
             columns.append([duration(base / steps / runs), *(f"{t / base:.2f}" for t in times)])
         for row in zip(["Markov, MLE: a step", *pairs], *columns, strict=True):
@@ -106,14 +101,14 @@ def sweeps():
         ),
     ):
         parts = [
-            timer(jt.simulate, model, design, estimator, steps=horizon, replications=runs)
+            keyed_timer(jt.simulate, model, design, estimator, steps=horizon, replications=runs)
             for design, estimator, horizon in itertools.product(designs, estimators, steps)
         ]
         request = model, designs, estimators
         alone, together, saving = best_of_each(
             lambda parts=parts: sum(part() for part in parts),
-            timer(quiet_sweep, *request, steps=steps, replications=runs),
-            timer(saved_sweep, *request, steps=steps, replications=runs),
+            keyed_timer(quiet_sweep, *request, steps=steps, replications=runs),
+            keyed_timer(saved_sweep, *request, steps=steps, replications=runs),
         )
         print_row(name, duration(alone), f"{together / alone:.2f}", f"{saving / alone:.2f}")
 

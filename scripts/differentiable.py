@@ -163,17 +163,8 @@ def tuning():
         print_row(name, duration(seconds(work)), duration(seconds(work)))
 
 
-def main(sections):
+def constraints():
     warnings.filterwarnings("ignore", "Solution may be inaccurate")
-    jax.config.update("jax_enable_x64", True)
-    if "gradients" in sections:
-        gradient_costs()
-        against_cvxpylayers()
-    if "exact" in sections:
-        exact_errors()
-    if "constraints" in sections:
-        print_heading("all three constraints", "Clarabel", "ours", "ratio")
-        for states in 32, 128, 512:
-            constrained(states)
-    if "tuning" in sections:
-        tuning()
+    print_heading("all three constraints", "Clarabel", "ours", "ratio")
+    for states in 32, 128, 512:
+        constrained(states)

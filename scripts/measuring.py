@@ -1,11 +1,18 @@
 """What the benchmarks and the study share: timers, inputs and Markdown tables."""
 
+import subprocess
+import sys
 import time
 
 import jax
 import numpy as np
 
-ROUNDS = 5
+PEAK = """
+import resource, sys, jax, jaxtemporal as jt
+jax.config.update("jax_enable_x64", {x64})
+jax.block_until_ready({call})
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+"""
 
 
 def seconds(work):
@@ -14,15 +21,27 @@ def seconds(work):
     return time.perf_counter() - start
 
 
-def best_of_each(*timers):
+def timer(work):
+    """The first call compiles."""
+    work()
+    return lambda: seconds(work)
+
+
+def peak_memory(call, x64=False):
+    """Of a fresh process. It counts what this one holds, so measure memory before all else."""
+    command = [sys.executable, "-c", PEAK.format(call=call, x64=x64)]
+    return f"{int(subprocess.check_output(command, stderr=subprocess.DEVNULL)) / 1e9:.2f} GB"
+
+
+def best_of_each(*timers, rounds=5):
     """Take turns, so that a slow spell on the machine falls on all alike."""
     best = [np.inf] * len(timers)
-    for _ in range(ROUNDS):
-        for index, timer in enumerate(timers):
+    for _ in range(rounds):
+        for index, measure in enumerate(timers):
             until = time.perf_counter() + 0.2
-            best[index] = min(best[index], timer())
+            best[index] = min(best[index], measure())
             while time.perf_counter() < until:
-                best[index] = min(best[index], timer())
+                best[index] = min(best[index], measure())
     return best
 
 

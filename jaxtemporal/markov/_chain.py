@@ -50,6 +50,10 @@ class Chain(eqx.Module):
         """The potential, and the error that rounding leaves in it if its terms have these sizes."""
         return self.potential(excess), jnp.finfo(sizes.dtype).eps * self.potential(sizes)
 
+    def jitter(self, potential: Array, rounding: Array) -> Array:
+        """The variance that this error could add to the potential after one step."""
+        return rounding**2
+
 
 def least_occupancy(like: Array) -> float:
     """The share of steps below which a cell is negligible in this precision."""

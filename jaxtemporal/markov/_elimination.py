@@ -80,7 +80,6 @@ def _state_by_state(table: Array, root: Array) -> Array:
     # Skipping a root that all lanes share saves more than a loop of unknown length costs.
     first = (root == 0).all().astype(np.int32) if table.shape[3] > 1 else np.int32(0)
 
-
     def all_pivots(table: Array) -> Array:
         return lax.fori_loop(first, np.int32(rows.size), pivot, (table, *cross(table, first)))[0]
 

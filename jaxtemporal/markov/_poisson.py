@@ -127,13 +127,14 @@ def solve_chain(
     step_variance = move_variance + by_state(reward_variance)
     variance = dot(stationary, step_variance)
 
+    jitter = chain.jitter(potential, rounding)
     potential -= dot(stationary, potential)[None]
     highest = abs(potential).max(axis=0)
     potential_sound = rounding.max(axis=0) <= ACCURACY * (highest + size)
     residual = lax.stop_gradient(ratio(abs(error).max(axis=0), highest + abs(mean).max(axis=0)))
     # Rounding reaches a step's variance only through moves that are random and change the state.
     exposed = jnp.where(move_variance > 0, 1 - pattern.staying(transitions), 0)
-    variance_sound = (dot(stationary, exposed * rounding**2) <= ACCURACY**2 * variance) | (
+    variance_sound = (dot(stationary, exposed * jitter) <= ACCURACY**2 * variance) | (
         variance <= (ACCURACY * size) ** 2
     )
     limits = jnp.finfo(gain.dtype)

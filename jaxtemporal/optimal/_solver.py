@@ -10,8 +10,10 @@ is negative, no κ meets the limits.
 Visits already made, `past`, turn V into Σ w/(past + κ), whose minimum is the best way to go on.
 """
 
+import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -89,9 +91,12 @@ def minimise(
         move = -metric.solve(matmul(left, mix))
 
         growth = with_floor(problem.floor, move) * (metric.mass[None] / problem.evidence(kappa))
-        bound = jnp.fmax(
-            now.bound, _lower_bound(problem, multipliers, cost, pull * (1 - 2 * growth))
-        )
+        proofs = [cost]
+        if problem.limits is None and cost.dtype == jnp.float32:
+            levelled = _levelled(multipliers, terms, point.visited[0])
+            proofs.append(prices(problem.pattern, chains, excesses, levelled))
+        bounds = (_lower_bound(problem, multipliers, c, pull * (1 - 2 * growth)) for c in proofs)
+        bound = functools.reduce(jnp.fmax, bounds, now.bound)
         direction = move / point.policy
         # A step that stays in K to rounding needs no elimination. Rounding must not pile up.
         reach, moved = abs(direction).max(), kappa * (1 + direction)
@@ -153,6 +158,17 @@ def minimise(
     return lax.while_loop(unfinished, step, start)
 
 
+def _levelled(multipliers: Multipliers, terms: Float[Array, "A S"], visited: Array) -> Multipliers:
+    """With v made level beyond the states that matter. Any v gives a true bound.
+
+    In a long tail v is so great that float32 loses its differences, and with them the certificate.
+    """
+    matters = terms.sum(axis=0) > jnp.finfo(terms.dtype).eps / 1000 * terms.max()
+    highest = jnp.where(matters, multipliers.flows, -jnp.inf).max()
+    flows = jnp.where(visited, jnp.minimum(multipliers.flows, highest), highest)
+    return multipliers._replace(flows=flows)
+
+
 def _lower_bound(problem: Problem, multipliers: Multipliers, cost: Array, pull: Array) -> Array:
     """The certificate. With a floor, the true cells' prices are `pull`, cut down to fit `cost`."""
     shortfall = jnp.maximum(-cost.min(), 0)
@@ -212,4 +228,5 @@ def _search_line(
 
     start = point.scaled(1 + direction), jnp.ones_like(ceiling), ~trusted
     trial, _, rose = lax.while_loop(goes_on, attempt, start)
-    return trial, rose
+    lost = jnp.isnan(trial.kappa).any()
+    return jax.tree.map(lambda old, new: jnp.where(lost, old, new), point, trial), rose

@@ -29,8 +29,9 @@ from ..optimal._variance import normalised_policy
 from ..simulation._coverage import check_coverage
 from ..simulation._setup import as_law, stationary_laws
 from ._averages import average_error
+from ._limits import limit_of_average
 from ._occupancy import fit_error
-from ._schedule import Average, Schedule, as_average, as_schedule, settled_plan
+from ._schedule import Average, Schedule, as_average, as_schedule, is_plain, settled_plan
 
 
 class ExactError(Printable):
@@ -103,7 +104,12 @@ def _exact_error(
     steps, policy = jnp.asarray(steps, jnp.int32), normalised_policy(schedule.policy)
     law = arms.stationary[0] if start is None else normalised(start[None])[0]
     schedule = dataclasses.replace(schedule, policy=policy)
-    if isinstance(reader, Average):
+    if isinstance(reader, Average) and is_plain(schedule, reader) and model.pattern.is_large:
+        bias, variance, reached = limit_of_average(model, policy, effect)
+        valid = require(reader.lag == 0, Status.NOT_IDENTIFIED)
+        found = bias, variance / steps.astype(model.dtype), first_failure(valid, reached)
+        linear = False
+    elif isinstance(reader, Average):
         found = average_error(model, arms.stationary, schedule, reader, law, steps)
         linear = schedule.order == "alternating" or not reader.normalised
     else:

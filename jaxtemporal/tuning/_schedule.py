@@ -158,11 +158,16 @@ def as_average(estimator: Estimator, schedule: Schedule) -> Average:
     return Average(lag, streaks, weighted, normalised, memories)
 
 
+def is_plain(schedule: Schedule, average: Average) -> bool:
+    """Whether every step draws its own arm, and counts alike."""
+    return schedule.window is None and schedule.renewal is None and not average.streaks
+
+
 def for_powers(model: Model) -> Model:
     """The model in the dense form that powers of its chains need."""
     if model.pattern.is_large and model.num_states > _MOST_STATES_IN_POWERS:
         raise NoFormulaError(
-            f"windows or averages on a sparse model of over {_MOST_STATES_IN_POWERS:,} states"
+            f"windows, cycles or lags on a sparse model of over {_MOST_STATES_IN_POWERS:,} states"
         )
     return as_dense(model)
 

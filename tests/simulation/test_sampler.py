@@ -10,7 +10,7 @@ from support import KEY, assert_mean, dense_model
 import jaxtemporal as jt
 from jaxtemporal.simulation import _lanes
 from jaxtemporal.simulation._alias import alias_table, draw
-from jaxtemporal.simulation._noise import draw_tally, noisy_edges
+from jaxtemporal.simulation._noise import draw_tally, edge_names, noisy_edges
 from jaxtemporal.simulation._random import Stream, philox
 
 
@@ -62,7 +62,8 @@ def test_noise_drawn_per_edge_has_the_law_of_its_steps():
     model = dense_model(states=12, noise=4.0)
     counts = jnp.int32(np.arange(288).reshape(2, 12, 12) % 5)
     streams = Stream.from_key(KEY).branch(jnp.arange(2000))
-    tally = jax.vmap(lambda stream: draw_tally(model, noisy_edges(model), counts, stream))(streams)
+    noisy = noisy_edges(model, edge_names(model))
+    tally = jax.vmap(lambda stream: draw_tally(model, noisy, counts, stream))(streams)
     counts = np.asarray(counts)
     errors = np.asarray(tally.mean) - np.asarray(model.rewards)[..., None]
     assert_mean(counts * errors**2, 4 * (counts > 0))

@@ -77,6 +77,12 @@ class Factored(Chain):
         potential, total = self.potential(jnp.stack([excess, sizes], axis=1)).T
         return potential, jnp.finfo(sizes.dtype).eps * total
 
+    def jitter(self, potential: Array, rounding: Array) -> Array:
+        """Each state's potential is worked out from its neighbours', and shares their error."""
+        ahead = self.pattern.ahead(rounding)
+        apart = ahead - row_sums(self.transitions * ahead)[:, None]
+        return row_sums(self.transitions * apart**2) + (jnp.finfo(ahead.dtype).eps * potential) ** 2
+
     def law_shift(self, flows: Array) -> Array:
         return lax.custom_linear_solve(
             lambda law: law - (1 - self.at_root) * self.pattern.onward(law, self.transitions),
