@@ -11,7 +11,8 @@ PEAK = """
 import resource, sys, jax, jaxtemporal as jt
 jax.config.update("jax_enable_x64", {x64})
 jax.block_until_ready({call})
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+unit = 1 if sys.platform == "darwin" else 1024
+print(unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 """
 
 

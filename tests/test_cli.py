@@ -1,5 +1,9 @@
 import csv
+import inspect
 import json
+import re
+import subprocess
+import sys
 
 import pytest
 
@@ -79,3 +83,21 @@ def test_an_experiment_from_start_to_estimate(tmp_path, capsys):
     assert (estimate["steps"], estimate["lower"]) == (1, None)
     experiment = jt.Experiment.load(tmp_path / "live.npz")
     assert experiment.pending is None and experiment.probabilities[1, 0] == pytest.approx(0.2)
+
+
+@pytest.mark.parametrize("command", [[], ["analyze"], ["compare"], ["experiment", "start"]])
+def test_help_loads_no_numerical_library(command):
+    run = [sys.executable, "-X", "importtime", "-m", "jaxtemporal", *command, "--help"]
+    result = subprocess.run(run, capture_output=True, text=True, check=True)
+    assert result.stdout.startswith("usage:") and "numpy" not in result.stderr
+
+
+@pytest.mark.parametrize("function", [jt.analyze, jt.aa_test, jt.plan])
+def test_each_python_argument_is_an_option(function, capsys):
+    with pytest.raises(SystemExit):
+        main([function.__name__.replace("_", "-"), "--help"])
+    usage = capsys.readouterr().out.partition("\n\n")[0].replace("-", "_")
+    options = {name: not bracket for bracket, name in re.findall(r"(\[?)__(\w+)", usage)}
+    _, *parameters = inspect.signature(function).parameters.values()
+    for each in parameters:
+        assert options[each.name] == (each.default is each.empty and each.name != "metric")

@@ -11,7 +11,8 @@ from jaxtemporal import designs, estimators
 QUIET_IMPORT = """
 import sys, jax
 before = dict(jax.config.values)
-import jaxtemporal
+from jaxtemporal import *
+from jaxtemporal.models import *
 assert all(jax.config.values[name] == value for name, value in before.items())
 assert not {"matplotlib", "pandas", "polars"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)

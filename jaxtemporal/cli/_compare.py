@@ -11,32 +11,13 @@ from tqdm import tqdm
 from .. import Model, compare, load_model, models, usual_candidates
 from .._arrays import as_count, as_seed
 from ..logs._document import as_csv
+from ._arguments import MODELS
 from ._output import check_output
 
-# A simulator has no optimal design to compare with.
-_MODELS = [name for name in models.__all__ if name != "ride_hailing"]
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
-def add_parser(commands: argparse._SubParsersAction) -> None:
-    summary = "Find a model's optimal design, and simulate it beside the other designs."
-    parser = commands.add_parser("compare", help=summary, description=summary)
-    parser.set_defaults(run=_compare)
-    add = parser.add_argument
-    names = ", ".join(_MODELS)
-    add("model", nargs="?", default="hu_wager", help=f"a .json or .npz file, or one of {names}")
-    add("parameters", nargs="*", metavar="name=value", help="such as states=10 arrival=0.3,0.4")
-    add("--steps", type=float, help="steps a run (default: 100000, or 20000 for hu_wager)")
-    add("--replications", type=float, default=2000, help="runs a design (default: 2000)")
-    add("--window", type=int, default=200, help="steps in a switchback window (default: 200)")
-    add("--burn-in", type=int, help="steps dropped from each window (default: a quarter)")
-    add("--quick", action="store_true", help="only coins, switchbacks and the oracle")
-    add("--seed", type=int, default=0, help="the random seed (default: 0)")
-    add("--table", type=Path, metavar="FILE.csv", help="write the table here")
-    add("--plot", type=Path, metavar="FILE.png", help="write a plot here (.png, .svg or .pdf)")
-
-
-def _compare(options: argparse.Namespace) -> None:
+def run(options: argparse.Namespace) -> None:
     check_output(options.table, (".csv",))
     check_output(options.plot, _PLOT_SUFFIXES)
     key = jax.random.key(as_seed(options.seed))
@@ -64,9 +45,9 @@ def _compare(options: argparse.Namespace) -> None:
 
 
 def _read_model(name: str, parameters: list[str]) -> Model:
-    if name not in _MODELS:
+    if name not in MODELS:
         if not Path(name).is_file():
-            raise ValueError(f"{name!r} is neither a file nor one of {', '.join(_MODELS)}.")
+            raise ValueError(f"{name!r} is neither a file nor one of {', '.join(MODELS)}.")
         if parameters:
             raise ValueError(f"A model file takes no parameters, but got {parameters[0]!r}.")
         return load_model(name)

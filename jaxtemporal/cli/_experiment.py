@@ -3,50 +3,17 @@
 import argparse
 import dataclasses
 import json
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .. import Constraints, Experiment
 from ..designs import Online
-
-_LIMITS = {
-    "max_treated": "the greatest share of steps on arms other than the first",
-    "min_probability": "the least chance of each arm, in every state",
-    "max_lost_reward": "the most reward to lose a step, against the best arm",
-}
+from ._arguments import LIMITS
 
 
-def add_parser(commands: argparse._SubParsersAction) -> None:
-    summary = "Run the online design on a live system, keeping its progress in a file."
-    parser = commands.add_parser("experiment", help=summary, description=summary)
-    actions = parser.add_subparsers(dest="action", required=True)
-
-    def action(name: str, run: Callable[..., None], usage: str | None = None) -> Callable[..., Any]:
-        parser = actions.add_parser(name, help=run.__doc__, description=run.__doc__, usage=usage)
-        parser.set_defaults(run=run)
-        parser.add_argument("file", type=Path, help="the experiment's file")
-        return parser.add_argument
-
-    add = action("start", _start)
-    add("--states", required=True, help="a count, or labels with commas between them")
-    add("--arms", default="2", help="the same, with the control first (default: 2)")
-    add("--seed", type=int, required=True, help="the random seed")
-    for name, meaning in _LIMITS.items():
-        add("--" + name.replace("_", "-"), type=float, metavar="NUMBER", help=meaning)
-    action("assign", _assign)("state", help="the system's state now")
-    # As two arguments, a reward such as -1e-3 would be taken for an option.
-    add = action("record", _record, usage="%(prog)s [-h] file reward next_state")
-    add("outcome", nargs=argparse.REMAINDER, help="the reward, then the state that followed")
-    action("skip", _skip)
-    action("estimate", _estimate)("--json", action="store_true", help="print JSON, not a table")
-
-
-def _start(options: argparse.Namespace) -> None:
-    """Begin an experiment in a new file."""
-    limits = {name: value for name in _LIMITS if (value := getattr(options, name)) is not None}
+def start(options: argparse.Namespace) -> None:
+    limits = {name: value for name in LIMITS if (value := getattr(options, name)) is not None}
     design = Online(constraints=Constraints(**limits) if limits else None)
     states, arms = _count_or_labels(options.states), _count_or_labels(options.arms)
     experiment = Experiment(states, arms, seed=options.seed, design=design)
@@ -54,8 +21,7 @@ def _start(options: argparse.Namespace) -> None:
     print(experiment)
 
 
-def _assign(options: argparse.Namespace) -> None:
-    """Print the arm to run in this state."""
+def assign(options: argparse.Namespace) -> None:
     experiment = Experiment.load(options.file)
     arm = experiment.assign(_state(experiment, options.state))
     # Nobody may act on an arm that the file does not hold.
@@ -63,8 +29,7 @@ def _assign(options: argparse.Namespace) -> None:
     print(arm)
 
 
-def _record(options: argparse.Namespace) -> None:
-    """Record the outcome of the last assignment."""
+def record(options: argparse.Namespace) -> None:
     try:
         reward, next_state = options.outcome
         reward = float(reward)
@@ -76,15 +41,13 @@ def _record(options: argparse.Namespace) -> None:
     experiment.save(options.file)
 
 
-def _skip(options: argparse.Namespace) -> None:
-    """Forget an assignment whose outcome is lost."""
+def skip(options: argparse.Namespace) -> None:
     experiment = Experiment.load(options.file)
     experiment.skip()
     experiment.save(options.file)
 
 
-def _estimate(options: argparse.Namespace) -> None:
-    """Print the effect so far, with an interval that allows for repeated looks."""
+def estimate(options: argparse.Namespace) -> None:
     estimate = Experiment.load(options.file).estimate()
     if not options.json:
         print(estimate)

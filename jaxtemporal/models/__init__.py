@@ -1,22 +1,6 @@
 """Ready-made models, as differentiable functions of their parameters."""
 
-from ._daily_queue import daily_queue
-from ._hu_wager import hu_wager
-from ._marketplace import marketplace
-from ._queue import queue
-from ._rental import rental
-from ._ride_hailing import ride_hailing
-from ._rings import ring, shortcut_ring
-from ._two_state import two_state
+import lazy_loader
 
-__all__ = [
-    "daily_queue",
-    "hu_wager",
-    "marketplace",
-    "queue",
-    "rental",
-    "ride_hailing",
-    "ring",
-    "shortcut_ring",
-    "two_state",
-]
+# The public names are in __init__.pyi. Each loads on first use, so that `--help` needs no JAX.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,130 @@
+"""The command's arguments. Nothing here loads JAX, so that help and typos are answered at once."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from .. import models
+
+# A simulator has no optimal design to compare with.
+MODELS = [name for name in models.__all__ if name != "ride_hailing"]
+LIMITS = {
+    "max_treated": "the greatest share of steps on arms other than the first",
+    "min_probability": "the least chance of each arm, in every state",
+    "max_lost_reward": "the most reward to lose a step, against the best arm",
+}
+_LIST = {"nargs": "+", "action": "extend"}
+LOG_OPTIONS: dict[str, dict[str, Any]] = {
+    "time": {"help": "the column of date-times or numbers"},
+    "arm": {"help": "the column of arms"},
+    "state": {"help": "the columns through which one step affects the next", **_LIST},
+    "unit": {"help": "the column of regions or other separate systems"},
+    "step": {"help": "a length such as 5min to sum events into (default: a step a row)"},
+    "window": {"help": "a length such as 1h, or a column of labels"},
+    "control": {"help": "the arm to compare with"},
+    "bins": {"help": "a number of states, edges such as 0,5,20, or COLUMN=either", **_LIST},
+    "burn_in": {"help": "how much to drop from the start of each window"},
+    "fixed_effects": {"help": "any of hour, weekday, unit and period", **_LIST},
+    "covariates": {"help": "columns that the arm cannot affect", **_LIST},
+    "shared": {"help": "all units follow one schedule", "action": "store_const", "const": True},
+    "seed": {"help": "the random seed", "type": int},
+    "replays": {"help": "the number of fake schedules (default: 1000)", "type": int},
+    "effect": {"help": "the long-run change in the metric to plan for", "type": float},
+    "carryover": {"help": "the share of it that comes by way of the state", "type": float},
+    "duration": {"help": "the experiment's length (default: the history's)"},
+}
+_READING = "state", "unit", "step", "bins", "burn_in", "fixed_effects", "covariates"
+
+Adder = Callable[..., Any]
+
+
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    """The result's `run` names the function that does the work, as "module:function"."""
+    parser = argparse.ArgumentParser(
+        prog="jaxtemporal", description="Design and simulate A/B tests on Markov chains."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    for add_commands in _add_logs, _add_experiment, _add_compare:
+        add_commands(commands)
+    # Parameters that follow an option are left over, since subcommands cannot intermix the two.
+    options, rest = parser.parse_known_args(arguments)
+    takes_parameters = hasattr(options, "parameters")
+    if unknown := [word for word in rest if word.startswith("-") or not takes_parameters]:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    if takes_parameters:
+        options.parameters += rest
+    return options
+
+
+def _command(commands: Any, name: str, run: str, summary: str, usage: str | None = None) -> Adder:
+    parser = commands.add_parser(name, help=summary, description=summary, usage=usage)
+    parser.set_defaults(run=f"{__package__}.{run}")
+    return parser.add_argument
+
+
+def _add_logs(commands: Any) -> None:
+    def command(name: str, summary: str, needed: tuple, others: tuple, formats: str = "") -> Adder:
+        add = _command(commands, name, f"_logs:run_{name.replace('-', '_')}", summary)
+        add("log", type=Path, help="a CSV or Parquet file")
+        add("--metric", nargs="+", action="extend", default=[], help="columns of numbers")
+        add("--ratio", nargs="+", action="append", default=[], help="a column's sum over another's")
+        for option in *needed, *_READING, *others:
+            add(f"--{option.replace('_', '-')}", required=option in needed, **LOG_OPTIONS[option])
+        add("--json", action="store_true", help="print JSON, not a table")
+        add("--output", type=Path, metavar="FILE", help=f"write a {formats}.json or .csv file")
+        return add
+
+    summary = "Estimate the effects in an experiment's log."
+    command("analyze", summary, ("time", "arm"), ("window", "control"), ".html, ")
+    summary = "Count false positives of fake schedules over a history."
+    command("aa-test", summary, ("time", "window", "seed"), ("shared", "replays"))
+    summary = "Choose a design and a duration, from a history or a pilot."
+    others = "effect", "carryover", "duration", "window", "shared", "arm", "control"
+    add = command("plan", summary, ("time", "seed"), others)
+    add("--schedule", type=Path, metavar="FILE.csv", help="write a seeded switchback here")
+    add("--schedule-window", help="its window (default: the verdict's)")
+    add("--start", help="its start, such as 2026-03-02 (default: after the history)")
+    add("--probabilities", type=Path, metavar="FILE.csv", help="write the chances by state here")
+
+
+def _add_experiment(commands: Any) -> None:
+    summary = "Run the online design on a live system, keeping its progress in a file."
+    parser = commands.add_parser("experiment", help=summary, description=summary)
+    actions = parser.add_subparsers(dest="action", required=True)
+
+    def action(name: str, summary: str, usage: str | None = None) -> Adder:
+        add = _command(actions, name, f"_experiment:{name}", summary, usage)
+        add("file", type=Path, help="the experiment's file")
+        return add
+
+    add = action("start", "Begin an experiment in a new file.")
+    add("--states", required=True, help="a count, or labels with commas between them")
+    add("--arms", default="2", help="the same, with the control first (default: 2)")
+    add("--seed", type=int, required=True, help="the random seed")
+    for name, meaning in LIMITS.items():
+        add("--" + name.replace("_", "-"), type=float, metavar="NUMBER", help=meaning)
+    action("assign", "Print the arm to run in this state.")("state", help="the system's state now")
+    # As two arguments, a reward such as -1e-3 would be taken for an option.
+    usage = "%(prog)s [-h] file reward next_state"
+    add = action("record", "Record the outcome of the last assignment.", usage)
+    add("outcome", nargs=argparse.REMAINDER, help="the reward, then the state that followed")
+    action("skip", "Forget an assignment whose outcome is lost.")
+    summary = "Print the effect so far, with an interval that allows for repeated looks."
+    action("estimate", summary)("--json", action="store_true", help="print JSON, not a table")
+
+
+def _add_compare(commands: Any) -> None:
+    summary = "Find a model's optimal design, and simulate it beside the other designs."
+    add = _command(commands, "compare", "_compare:run", summary)
+    names = ", ".join(MODELS)
+    add("model", nargs="?", default="hu_wager", help=f"a .json or .npz file, or one of {names}")
+    add("parameters", nargs="*", metavar="name=value", help="such as states=10 arrival=0.3,0.4")
+    add("--steps", type=float, help="steps a run (default: 100000, or 20000 for hu_wager)")
+    add("--replications", type=float, default=2000, help="runs a design (default: 2000)")
+    add("--window", type=int, default=200, help="steps in a switchback window (default: 200)")
+    add("--burn-in", type=int, help="steps dropped from each window (default: a quarter)")
+    add("--quick", action="store_true", help="only coins, switchbacks and the oracle")
+    add("--seed", type=int, default=0, help="the random seed (default: 0)")
+    add("--table", type=Path, metavar="FILE.csv", help="write the table here")
+    add("--plot", type=Path, metavar="FILE.png", help="write a plot here (.png, .svg or .pdf)")

@@ -1,0 +1,89 @@
+"""The statistical figures in docs/scaling.md and docs/choosing.md. Takes about five minutes.
+
+Name sections to run only those: crossover, clock, city.
+"""
+
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from measuring import print_heading, print_row
+
+import jaxtemporal as jt
+from jaxtemporal.designs import Bernoulli, Online, Oracle, Switchback
+from jaxtemporal.estimators import MLE, DifferencesInQ, SampleAverage
+
+KEY = jax.random.key(2020)
+
+
+def sweep(*arguments, **options):
+    return jt.sweep(KEY, *arguments, progress=False, **options)
+
+
+def print_scores(name, row):
+    effect = abs(row["effect"])
+    bias = f"{row['bias'] / effect:+.1%} ± {row['bias_error'] / effect:.1%}"
+    print_row(name, bias, f"{row['rmse'] / effect:.1%}", f"{row['coverage']:.0%}")
+
+
+def crossover():
+    estimators = {"average": SampleAverage(), "DQ": DifferencesInQ(), "MLE": MLE()}
+    model = jt.models.rental(5000)
+    print_heading("steps", "runs", *estimators)
+    for horizons, runs in ([1e3, 1e4, 3e4, 1e5, 3e5, 1e6, 3e6, 1e7], 1024), ([3e7, 1e8], 512):
+        table = sweep(model, Bernoulli(), estimators, steps=horizons, replications=runs)
+        for steps in map(int, horizons):
+            cells = (
+                f"{row['rmse'] / row['effect']:.1%} ± {row['rmse_error'] / row['effect']:.1%}"
+                + (f" ({row['failed'] / runs:.0%} fail)" if row["failed"] else "")
+                for row in table.where(steps=steps)
+            )
+            print_row(f"{steps:,}", f"{runs:,}", *cells)
+
+
+def without_clock(model, states):
+    """The same system, of which only the queue's length is seen."""
+    logits, successors = jnp.log(model.transitions), model.successors
+
+    def step(key, state, arm):
+        slot = jax.random.categorical(key, logits[arm, state])
+        return successors[state, slot], model.rewards[arm, state]
+
+    return jt.Simulator(step, lambda state: state % states, 0, num_states=states, warm_up=1680)
+
+
+def clock(states=20, steps=1_000_000, runs=256):
+    model = jt.models.daily_queue(states)
+    blind, effect = without_clock(model, states), float(jt.treatment_effect(model))
+    print_heading("design and estimator", "bias", "RMSE", "coverage")
+    for name, system, design, estimator in (
+        ("coin, MLE without the clock", blind, Bernoulli(), MLE()),
+        ("switchback 168, MLE without the clock", blind, Switchback(168), MLE()),
+        ("alternating 84, average", model, Switchback(84, "alternating"), SampleAverage()),
+        ("alternating 84, MLE without the clock", blind, Switchback(84, "alternating"), MLE()),
+        ("coin, MLE with the clock", model, Bernoulli(), MLE()),
+        ("switchback 168, MLE with the clock", model, Switchback(168), MLE()),
+        ("oracle, MLE with the clock", model, Oracle(), MLE()),
+    ):
+        found = jt.simulate(KEY, system, design, estimator, steps=steps, replications=runs)
+        errors = np.asarray(found.estimate) - effect
+        row = {"effect": effect, "bias": errors.mean(), "bias_error": errors.std() / runs**0.5}
+        row["coverage"] = np.mean((found.lower <= effect) & (effect <= found.upper))
+        print_scores(name, row | {"rmse": np.sqrt(np.mean(errors**2))})
+
+
+def city():
+    designs = {"coin": Bernoulli(), "switchback 200": Switchback(200), "online": Online()}
+    estimators = {"average": SampleAverage(), "burn-in 50": SampleAverage(50), "MLE": MLE()}
+    table = sweep(jt.models.ride_hailing(), designs, estimators, steps=100_000)
+    print(f"\nTrue effect: {table[0]['effect']:.5f} ± {table[0]['effect_error']:.5f}")
+    print_heading("design and estimator", "bias", "RMSE", "coverage")
+    for row in table[table["failed"] == 0]:
+        print_scores(f"{row['design']}, {row['estimator']}", row)
+
+
+if __name__ == "__main__":
+    for section in crossover, clock, city:
+        if section.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            section()
