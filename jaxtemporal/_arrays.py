@@ -50,6 +50,17 @@ def greatest(values: Array) -> Array:
     return jnp.where(values == values.max(), jnp.arange(len(values), dtype=jnp.int32), 0).max()
 
 
+@jax.custom_batching.custom_vmap
+def greatest_in_batch(count: Array) -> Array:
+    """Under `vmap`, one value for all elements, so that a loop on it keeps them in step."""
+    return count
+
+
+@greatest_in_batch.def_vmap
+def _(size: int, has_axes: list[bool], counts: Array) -> tuple[Array, bool]:
+    return greatest_in_batch(counts.max()), False
+
+
 def bit_length(number: ArrayLike) -> Array:
     """The least k for which 2^k exceeds the number."""
     return 32 - jax.lax.clz(jnp.maximum(number, 0).astype(jnp.int32))

@@ -5,15 +5,11 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import psutil
-from jax.experimental.xla_metadata import set_xla_metadata
-
-from ._status import is_eager
 
 Tree = TypeVar("Tree")
 
@@ -39,45 +35,6 @@ def workers() -> int:
 @functools.cache
 def _pool(threads: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads, thread_name_prefix="jaxtemporal")
-
-
-@jax.jit
-def _traced_inside_jit() -> jax.Array:
-    return jnp.zeros(())
-
-
-def jit_widely(
-    function: Callable[..., Tree], *, one_core: bool = False, **options: Any
-) -> Callable[..., Tree]:
-    """`jit`, with a CPU's widest vectors wherever JAX allows that: outside all transforms.
-
-    Work that has `one_core` to itself is never shared out. XLA would share out any look-up in a
-    large table, which makes it ten times slower.
-    """
-    settings: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
-    if one_core:
-        settings["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
-    plain = jax.jit(function, **options)
-    wide = jax.jit(function, compiler_options=settings, **options)
-    return lambda *args: (wide if is_eager(_traced_inside_jit(), args) else plain)(*args)
-
-
-def as_one_kernel(loop: Callable[..., Tree], *arguments: Any) -> Tree:
-    """Have a CPU compile a loop whole, where it would launch each operation of each turn.
-
-    XLA does this unasked only for loops that touch under a kilobyte. The loop may not scatter, sort
-    or call a library.
-    """
-    if not on_cpu():
-        return loop(*arguments)
-    marks = {"xla_cpu_small_call": "true", "inlineable": "false"}
-
-    def unmarked(*arguments: Any) -> Tree:
-        with set_xla_metadata(**dict.fromkeys(marks)):
-            return loop(*arguments)
-
-    with set_xla_metadata(**marks):
-        return jax.jit(unmarked)(*arguments)
 
 
 def fill_on_cores(

@@ -61,7 +61,6 @@ def clock(states=20, steps=1_000_000, runs=256):
         ("coin, MLE without the clock", blind, Bernoulli(), MLE()),
         ("switchback 168, MLE without the clock", blind, Switchback(168), MLE()),
         ("alternating 84, average", model, Switchback(84, "alternating"), SampleAverage()),
-        ("alternating 84, MLE without the clock", blind, Switchback(84, "alternating"), MLE()),
         ("coin, MLE with the clock", model, Bernoulli(), MLE()),
         ("switchback 168, MLE with the clock", model, Switchback(168), MLE()),
         ("oracle, MLE with the clock", model, Oracle(), MLE()),

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from .._arrays import as_nonnegative, as_scalar
+from .._compiling import jit_solver
 from .._status import is_eager
 from ..markov._fit import arrivals, fit
 from ..markov._model import System, solve_arms
@@ -89,7 +90,7 @@ class Online(Design):
         growth = self.growth if self.constraints is None else 1 + (self.growth - 1) / 4
         return jnp.where(growth == 1, step + 1, next_refit(step, growth))
 
-    @jax.jit
+    @jit_solver
     def update(self, probabilities: Float[Array, "A S"], tally: Tally) -> Float[Array, "A S"]:
         visits = tally.visits.astype(probabilities.dtype)
         steps, strength = visits.sum(), jnp.asarray(self.exploration, visits.dtype)

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from .._arrays import as_nonnegative, matmul
+from .._compiling import jit_solver
 from .._status import is_eager
 from ..markov._model import Model, System, arm_transitions, check_model
 from ..markov._solving import each_chain, solve
@@ -93,7 +93,7 @@ class Steered(Design):
         return jnp.where(steer, arm, DRAW)
 
 
-@jax.jit
+@jit_solver
 def _make_safe(
     model: Model,
     best: OptimalDesign,

@@ -7,12 +7,12 @@ so the best chance of starting one on arm a is proportional to σ̄(a) π(a, sta
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from .._arrays import as_count, ratio
+from .._compiling import jit_solver
 from .._status import first_failure, is_eager, nan_on_failure, raise_on_failure
 from ..estimators._cycle_average import CycleAverage, Cycles
 from ..markov._model import Model, System, check_model, solve_arms
@@ -131,7 +131,7 @@ def _check_state(state: Any, model: System) -> None:
         as_count(state, "state", 0, model.num_states - 1)
 
 
-@jax.jit
+@jit_solver
 def _plan(model: Model, state: Array | None, steps: Array) -> tuple[Cycling, Array, Array]:
     """The design, each arm's share of time in its state, and a status."""
     arms, _ = solve_arms(model)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._arrays import add_up, matmul
+from .._compiling import jit_solver
 from .._status import Status, first_failure, raise_on_failure, require
 from ..markov._fit import DEFAULT_PRIOR, check_every_arm_ran, fit, well_supported
 from ..markov._lanes import cell_sums, row_sums
@@ -31,7 +32,7 @@ class DifferencesInQ(TallyEstimator):
         return estimate
 
 
-@jax.jit
+@jit_solver
 def _estimate(tally: Tally) -> Estimate:
     return slopes(fit(tally), tally.visits)
 

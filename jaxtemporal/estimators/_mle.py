@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from .._arrays import as_nonnegative
+from .._compiling import jit_solver
 from .._status import Status, first_failure, raise_on_failure, require
 from ..markov._fit import DEFAULT_PRIOR, check_every_arm_ran, fit, well_supported
 from ..markov._model import Model, check_model, solve_arms
@@ -46,7 +46,7 @@ class MLE(TallyEstimator):
         return estimate
 
 
-@jax.jit
+@jit_solver
 def _estimate(tally: Tally, prior: Array) -> Estimate:
     return gains(fit(tally, prior=prior), tally.visits, prior)[0]
 

@@ -10,7 +10,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from .._machine import fill_on_cores, jit_widely, on_cpu, workers
+from .._compiling import jit_loop
+from .._machine import fill_on_cores, on_cpu, workers
 from .._status import is_eager
 from ._lanes import FEWEST_LANES, MOST_STATES_IN_LANES
 
@@ -93,7 +94,7 @@ def over_chains(function: Callable[..., Any]) -> Callable[..., Any]:
         results = function(*(jnp.moveaxis(array, 0, -1) for array in arrays))
         return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), results)
 
-    @jit_widely
+    @jit_loop
     def batched(*arrays: Array) -> Any:
         batch = arrays[0].shape[:-2]
         if not batch:

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .._machine import as_one_kernel, on_cpu
+from .._compiling import as_one_kernel
+from .._machine import on_cpu
 
 BLOCK = 64
 

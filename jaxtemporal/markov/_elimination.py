@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from .._arrays import add_up, matmul
-from .._machine import as_one_kernel
+from .._compiling import as_one_kernel
 from ._lanes import FEWEST_LANES, MOST_STATES_IN_LANES
 
 

@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from .._arrays import add_up, as_nonnegative, ratio
+from .._compiling import jit_solver
 from .._status import is_eager
 from ._lanes import cell_sums, row_sums
 from ._model import Model
@@ -56,7 +57,7 @@ def well_supported(stationary: Float[Array, "A S"], visits: Array, prior: Array 
     return jnp.where(visits < fewest, stationary, 0).sum(axis=1) <= limit
 
 
-@jax.jit
+@jit_solver
 def _fit(tally: Tally, prior: Array) -> tuple[Pattern, Array, Array, Array]:
     pattern, counts = tally.pattern, tally.counts.astype(tally.mean.dtype)
     by_state = cell_sums(counts).sum(axis=0)

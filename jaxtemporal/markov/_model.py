@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from .._arrays import as_numbers, as_rewards, float_dtype, matmul, ratio
+from .._compiling import jit_solver
 from .._display import Printable
 from .._status import Status, first_failure, is_eager, nan_on_failure, raise_on_failure
 from ._lanes import cell_sums
@@ -277,7 +278,7 @@ def treatment_effect(model: Model) -> Array:
     return effect
 
 
-@jax.jit
+@jit_solver
 def _treatment_effect(model: Model) -> tuple[Array, Array]:
     solution, effect = solve_arms(model)
     # Gains need only the stationary laws, which rounding does not spoil.

@@ -9,8 +9,8 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from .._arrays import as_numbers, as_rewards, float_dtype, ratio
+from .._compiling import jit_loop
 from .._display import Printable
-from .._machine import jit_widely
 from .._status import Status, first_failure, has_failed, nan_on_failure, raise_on_failure, require
 from ._batches import over_chains
 from ._chain import ACCURACY
@@ -175,7 +175,7 @@ def solve_whole(
 
 
 _solve_batch = over_chains(functools.partial(solve_whole, DENSE))
-_solve_one = jit_widely(solve_whole)
+_solve_one = jit_loop(solve_whole)
 
 
 def _solve_sparse(matrix: Any, rewards: Any, noise: Any, dtype: np.dtype) -> PoissonSolution:

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from .._arrays import as_count, ratio
+from .._compiling import jit_solver
 from .._machine import check_memory
 from ._fit import fit
 from ._lanes import cell_sums
@@ -29,7 +30,7 @@ def posterior(key: PRNGKeyArray, tally: Tally, draws: int = 32) -> Model:
     return _draw(jax.random.split(key, draws), fitted, tally)
 
 
-@jax.jit
+@jit_solver
 def _draw(keys: Array, fitted: Model, tally: Tally) -> Model:
     visits = jnp.maximum(tally.visits, 1).astype(tally.mean.dtype)
     noise = cell_sums(tally.spread) / visits

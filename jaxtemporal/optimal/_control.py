@@ -16,6 +16,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._arrays import matmul
+from .._compiling import jit_solver
 from .._display import Printable
 from .._status import Status, first_failure, nan_on_failure, raise_on_failure, require
 from ..markov._lanes import cell_sums
@@ -73,7 +74,7 @@ def optimal_control(model: Model) -> OptimalControl:
     return control
 
 
-@jax.jit
+@jit_solver
 def _optimal_control(model: Model) -> OptimalControl:
     transitions = arm_transitions(model)
     # Rewards run from 0 to 1, so that neither an offset nor a unit costs digits.

@@ -1,11 +1,11 @@
 """The design that gives the MLE its least variance."""
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from .._arrays import as_scalar
+from .._compiling import jit_solver
 from .._display import Printable
 from .._status import (
     Status,
@@ -82,7 +82,7 @@ def optimal_design(
     return design
 
 
-@jax.jit
+@jit_solver
 def solve_design(
     model: Model,
     constraints: Constraints | None,

@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .._arrays import matmul
+from .._compiling import jit_solver
 from ..markov._model import Model, arm_transitions, solve_arms
 from ._constraints import BUDGET, CAP, Constraints, as_limits, blended, lost_rewards
 from ._control import optimal_control
@@ -17,7 +18,7 @@ from ._control import optimal_control
 _MOST_CHORDS = 32
 
 
-@jax.jit
+@jit_solver
 def least_loss(model: Model, constraints: Constraints) -> Float[Array, ""]:
     floor, costs, bounds = as_limits(constraints, lost_rewards(model, *solve_arms(model)))
     chains, costs, cap = blended(floor, arm_transitions(model)), blended(floor, costs), bounds[CAP]

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from .._arrays import add_up, as_numbers, ratio
+from .._compiling import jit_solver
 from .._status import (
     Status,
     first_failure,
@@ -135,7 +136,7 @@ def _possible_moves(model: Model, policy: Array) -> Any:
     return model.pattern.possible_moves(possible.any(axis=0))
 
 
-@jax.jit
+@jit_solver
 def _occupancy(model: Model, policy: Array) -> tuple[Array, Array]:
     policy = normalised_policy(policy)
     kappa, reached = markov_occupancy(model.pattern, arm_transitions(model), policy)
@@ -144,7 +145,7 @@ def _occupancy(model: Model, policy: Array) -> tuple[Array, Array]:
     return nan_on_failure(status, kappa), status
 
 
-@jax.jit
+@jit_solver
 def _asymptotic_variance(model: Model, policy: Array) -> tuple[Array, Array]:
     arms, _ = solve_arms(model)
     kappa, reached = _occupancy(model, policy)
@@ -163,7 +164,7 @@ def _explain_failure(status: Array, model: Model, policy: Array) -> None:
         return
     check_one_class(_possible_moves(model, policy), "the chain that this design runs")
     if status == Status.NOT_IDENTIFIED:
-        arms, _ = jax.jit(solve_arms)(model)
+        arms, _ = jit_solver(solve_arms)(model)
         check_reach(model, policy, np.asarray(arms.stationary * arms.step_variance > 0))
         status = jnp.asarray(Status.IMPRECISE.value)
     raise_on_failure(status, "The design")

@@ -12,7 +12,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int
 
 from .._arrays import is_ours
-from .._machine import fill_on_cores, jit_widely
+from .._compiling import jit_loop, jit_solver
+from .._machine import fill_on_cores
 from .._status import is_eager
 from ..estimators._contract import Estimate, Estimator, TallyEstimator
 from ..markov._simulator import Simulator
@@ -151,7 +152,9 @@ def _program(
         )
         return sharded(setup, own, shared)
 
-    return jit_widely(on_devices, one_core=True, donate_argnums=(1,) if stage is _reach else ())
+    if stage is _reach:
+        return jit_loop(on_devices, one_core=True, donate_argnums=1)
+    return jit_solver(on_devices, one_core=True)
 
 
 def _mesh(devices: tuple[jax.Device, ...]) -> Mesh:

@@ -15,6 +15,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, UInt32
 
+from .._arrays import greatest_in_batch
+
 _MULTIPLIER, _GOLDEN_RATIO = np.uint32(0xD256D193), np.uint32(0x9E3779B9)
 # Highest power first. Within a quarter turn the next term is below float32's rounding.
 _SINE_SERIES = [(-1) ** k / math.factorial(2 * k + 1) for k in reversed(range(7))]
@@ -64,6 +66,12 @@ def to_normal(word: UInt32[Array, "..."]) -> Float[Array, "..."]:
     return jnp.sqrt(-2 * jnp.log(_unit(word))) * sine
 
 
+def _log_remainder(t: Array) -> Array:
+    """log(1 + t) less the first three terms of its series, which near zero would cancel it."""
+    series = -(t**4) * (1 / 4 - t * (1 / 5 - t * (1 / 6 - t * (1 / 7 - t / 8))))
+    return jnp.where(abs(t) < 0.1, series, jnp.log(1 + t) - t * (1 - t * (1 / 2 - t / 3)))
+
+
 class Stream(NamedTuple):
     """A sequence of 2³² random words, or an array of such sequences."""
 
@@ -111,17 +119,23 @@ class Stream(NamedTuple):
         """By Marsaglia and Tsang's rejection, on whole arrays: `jax.random` is ten times slower."""
         shift = jnp.maximum(freedom.astype(jnp.float32) / 2, 1) - 1 / 3
 
-        def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            draws, attempts = carry
+        def propose(attempts: Array) -> Array:
+            """A draw, or −1 if it is rejected."""
             normal = self.branch(2 * attempts).normal(position)
             uniform = self.branch(2 * attempts + 1).uniform(position)
             t = normal * lax.rsqrt(9 * shift)
-            log_chance = normal**2 / 2 + shift * (3 * jnp.log1p(t) - t * (3 + t * (3 + t)))
-            proposal = jnp.where(jnp.log(uniform) < log_chance, 2 * shift * (1 + t) ** 3, -1)
-            proposal = jnp.where(freedom == 1, normal**2, proposal)
-            return jnp.where(draws < 0, proposal, draws), attempts + 1
+            accepted = jnp.log(uniform) < 3 * shift * _log_remainder(t)
+            proposal = jnp.where(accepted, 2 * shift * (1 + t) ** 3, -1)
+            return jnp.where(freedom == 1, normal**2, proposal)
 
+        def merged(carry: tuple[Array, Array, Array]) -> Array:
+            return jnp.where(carry[0] < 0, carry[1], carry[0])
+
+        # Proposals are carried apart, since XLA may not vectorise a kernel that works in place.
         pending = jnp.where(freedom > 0, jnp.float32(-1), 0)
-        return lax.while_loop(lambda carry: (carry[0] < 0).any(), attempt, (pending, jnp.int32(0)))[
-            0
-        ]
+        end = lax.while_loop(
+            lambda carry: greatest_in_batch((merged(carry) < 0).any()),
+            lambda carry: (merged(carry), propose(carry[2]), carry[2] + 1),
+            (pending, pending, jnp.int32(0)),
+        )
+        return merged(end)

@@ -1,5 +1,6 @@
 """Check a request to simulate, and build what its replications share."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._arrays import as_count, as_numbers, check_fields
+from .._compiling import jit_solver
 from .._status import Status, first_failure, is_eager, raise_on_failure, require
 from ..designs._contract import Design, adapts, has_rule
 from ..designs._markov import Markov
@@ -108,7 +110,7 @@ def as_law(start: Any, model: System) -> Array | None:
     return jnp.asarray(law, model.dtype)
 
 
-@jax.jit
+@jit_solver
 def stationary_laws(model: Model) -> tuple[Array, Array]:
     def law(transitions: Array) -> tuple[Array, Array]:
         chain = solve(model.pattern, transitions)
@@ -118,7 +120,7 @@ def stationary_laws(model: Model) -> tuple[Array, Array]:
     return laws, first_failure(*statuses)
 
 
-@jax.jit
+@jit_solver
 def _for_simulator(key: Array, policy: Array) -> tuple[Array, Stream, Array]:
     policy = normalised_policy(policy)
     valid = jnp.isfinite(policy).all()
@@ -126,7 +128,7 @@ def _for_simulator(key: Array, policy: Array) -> tuple[Array, Stream, Array]:
     return usable, Stream.from_key(key), require(valid, Status.INVALID_INPUT)
 
 
-@jax.jit(static_argnums=6)
+@functools.partial(jit_solver, static_argnums=6)
 def _build(
     key: Array,
     model: Model,

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from .._arrays import matmul, ratio
+from .._arrays import greatest_in_batch, matmul, ratio
 from .._status import Status, first_failure, require
 from ..markov._model import Model, arm_transitions, by_edge, by_state
 from ..optimal._variance import mixed_chain
-from ._powers import greatest_in_batch, iterate
+from ._powers import iterate
 from ._schedule import Average, Schedule, for_powers, remembering
 from ._sums import Draws, alternating_sum, drawn_sum, usual_law
 from ._windows import Row, lay_out

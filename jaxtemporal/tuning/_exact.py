@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from .._arrays import as_count
+from .._compiling import jit_solver
 from .._display import Printable
-from .._machine import jit_widely
 from .._status import (
     Status,
     first_failure,
@@ -96,7 +96,7 @@ def error_and_schedule(
     return error, schedule
 
 
-@jit_widely
+@jit_solver
 def _exact_error(
     model: Model, schedule: Schedule, reader: Any, steps: Array, start: Array | None, settled: Array
 ) -> ExactError:

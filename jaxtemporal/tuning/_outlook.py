@@ -1,15 +1,16 @@
 """What an experiment's estimate and interval will be like, from formulas or from simulation."""
 
+import functools
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy.special import ndtr, ndtri
 from jaxtyping import Array
 
 from .._arrays import ratio
+from .._compiling import jit_solver
 from .._status import is_eager
 from ..designs import Design
 from ..estimators import MLE, CycleAverage, Estimator, TallyEstimator
@@ -48,17 +49,17 @@ class Normal(NamedTuple):
         squared = self.deviation**2 + self.margin**2 / (2 * self.freedom)
         return jnp.sqrt(jnp.maximum(squared, jnp.finfo(squared.dtype).tiny))
 
-    @jax.jit
+    @jit_solver
     def power(self, effect: Array) -> Array:
         lead = abs(effect) + jnp.where(effect < 0, -self.bias, self.bias) - self.margin
         return self.usable * ndtr(lead / self.spread)
 
-    @jax.jit
+    @jit_solver
     def detectable(self, power: Any) -> Array:
         needed = ndtri(jnp.minimum(power / self.usable, 1))
         return abs(self.bias) + self.margin + needed * self.spread
 
-    @jax.jit
+    @jit_solver
     def width(self) -> Array:
         """Twice the distance from the truth that 95% of estimates keep within, or the margin."""
         shift = ratio(abs(self.bias), self.deviation)
@@ -130,7 +131,7 @@ def outlook(
     return _normal(error, schedule, jnp.int32(steps), batched)
 
 
-@jax.jit
+@jit_solver
 def _supports_fit(model: Model, schedule: Schedule, steps: Array, follows_arms: Array) -> Array:
     """Whether the law that the estimator weighs cells by keeps to well-visited ones."""
     laws = stationary_laws(model)[0]
@@ -140,7 +141,7 @@ def _supports_fit(model: Model, schedule: Schedule, steps: Array, follows_arms: 
     return ((laws * thin).sum(axis=1) <= _MOST_THIN).all()
 
 
-@jax.jit(static_argnums=3)
+@functools.partial(jit_solver, static_argnums=3)
 def _normal(error: ExactError, schedule: Schedule, steps: Array, batched: bool) -> Normal:
     """Batches need two windows on each arm, and a fit needs one."""
     windows = (steps // schedule.width).astype(error.bias.dtype)

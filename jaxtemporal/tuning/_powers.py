@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._arrays import bit_length, matmul
+from .._arrays import bit_length, greatest_in_batch, matmul
 
 Tree = TypeVar("Tree")
 
@@ -132,13 +132,3 @@ def iterate(
 
     turns = jnp.minimum(turns, most).astype(jnp.int32)
     return quickly(start, constants, turns, greatest_in_batch(turns))
-
-
-@jax.custom_batching.custom_vmap
-def greatest_in_batch(count: Array) -> Array:
-    return count
-
-
-@greatest_in_batch.def_vmap
-def _(size: int, has_axes: list[bool], counts: Array) -> tuple[Array, bool]:
-    return greatest_in_batch(counts.max()), False

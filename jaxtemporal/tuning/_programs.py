@@ -12,6 +12,7 @@ import equinox as eqx
 import jax
 
 from .._arrays import is_ours
+from .._compiling import jit_solver
 
 
 def runner(objective: Any) -> Callable[..., Any]:
@@ -32,4 +33,4 @@ def runner(objective: Any) -> Callable[..., Any]:
 
 @functools.lru_cache(maxsize=8)
 def _program(function: Callable[..., Any], leaves: tuple, structure: Any, owner: Hashable) -> Any:
-    return jax.jit(lambda arrays: function(*eqx.combine(arrays, structure.unflatten(leaves))))
+    return jit_solver(lambda arrays: function(*eqx.combine(arrays, structure.unflatten(leaves))))

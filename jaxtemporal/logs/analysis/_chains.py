@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ..._arrays import matmul, ratio
+from ..._compiling import jit_solver
 from ...estimators._differences_in_q import slopes
 from ...estimators._mle import gains
 from ...markov._fit import DEFAULT_PRIOR, fit
@@ -98,7 +99,7 @@ class Chains:
         return np.swapaxes([[Contrasts.of(x).distances for x in each] for each in swapped], 0, 1)
 
 
-@jax.jit
+@jit_solver
 def _solve(counts: Array, sums: Array) -> tuple[Array, tuple[Array, Array], Fitted]:
     """Each method's level for each arm, its gradients in the tally, and the fit."""
 

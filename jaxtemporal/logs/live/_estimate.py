@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..._compiling import jit_solver
 from ..._display import format_numbers, format_table
 from ...estimators._contract import CONFIDENCE, Estimate
 from ...estimators._mle import gains
@@ -68,7 +69,7 @@ def live_estimate(history: History, arms: tuple[Any, ...]) -> LiveEstimate:
     return LiveEstimate(estimate, error, lower, upper, steps, arms, waiting)
 
 
-@jax.jit
+@jit_solver
 def _solve(tally: Tally) -> tuple[Estimate, PoissonSolution, jax.Array]:
     """The MLE, its fitted chains, and the steps that they need before an interval means much."""
     model = fit(tally)
