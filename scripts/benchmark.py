@@ -30,6 +30,8 @@ SECTIONS = {
     "unstructured": ("large_systems", "unstructured", True),
     "periodic": ("large_systems", "periodic", True),
     "own-simulator": ("large_systems", "own_simulator", False),
+    "first-calls": ("first_calls", "functions", False),
+    "commands": ("first_calls", "commands", False),
     "logs": ("real_logs", "against_cluster_experiments", False),
     "size": ("real_logs", "size", False),
 }

@@ -1,13 +1,14 @@
+import json
 import re
 from pathlib import Path
 
-import nbclient
-import nbformat
 import pytest
+from matplotlib import pyplot
 
 import jaxtemporal as jt
 
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def code_blocks(page, language):
@@ -15,14 +16,10 @@ def code_blocks(page, language):
 
 
 @pytest.mark.parametrize(
-    "page",
-    [
-        "README",
-        *(f"docs/{x}" for x in ("api", "extending", "live", "real-logs", "sweeps", "tuning")),
-    ],
+    "page", [x for x in PAGES if code_blocks(x, "python")], ids=lambda x: x.stem
 )
 def test_examples_run(float32, page, capsys):
-    exec("\n".join(code_blocks(f"{page}.md", "python")), {"__name__": __name__})
+    exec("\n".join(code_blocks(page, "python")), {"__name__": __name__})
     printed = capsys.readouterr().out
     assert printed and "nan" not in printed
 
@@ -32,7 +29,30 @@ def test_the_documented_model_file(tmp_path):
     assert jt.treatment_effect(jt.load_model(tmp_path / "model.json")) == pytest.approx(5 / 143)
 
 
-def test_the_notebook_runs():
-    notebook = nbformat.read(ROOT / "notebooks" / "optimal_design.ipynb", as_version=4)
-    nbclient.NotebookClient(notebook).execute()
-    assert "'oracle, MLE' has the least error" in str(notebook.cells)
+@pytest.mark.parametrize("file", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda file: file.stem)
+def test_notebooks_run_and_are_stored_with_their_figures(float32, file):
+    pyplot.switch_backend("agg")
+    cells = [cell for cell in json.loads(file.read_bytes())["cells"] if cell["cell_type"] == "code"]
+    exec("\n".join("".join(cell["source"]) for cell in cells), {"__name__": __name__})
+    drawn = len(pyplot.get_fignums())
+    pyplot.close("all")
+    stored = [output.get("data", {}) for cell in cells for output in cell["outputs"]]
+    assert sum("image/png" in each for each in stored) == drawn > 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for target, section in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text("utf-8")):
+        file = page.parent / target if target else page
+        assert file.exists()
+        if section:
+            headings = re.findall(r"^#+ (.*)", file.read_text("utf-8"), re.MULTILINE)
+            assert section in [
+                re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings
+            ]
+
+
+def test_the_api_page_has_every_public_name():
+    page = (ROOT / "docs/api.md").read_text("utf-8")
+    for module in jt, jt.designs, jt.estimators, jt.models:
+        assert not [name for name in module.__all__ if not re.search(rf"\b{name}\b", page)]

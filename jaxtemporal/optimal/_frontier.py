@@ -86,7 +86,7 @@ def _solve_each(model: Model, constraints: Constraints, budgets: Array) -> Front
         return Frontier(*jax.tree.leaves(lax.map(solve, budgets)))
     # One at a time, they reuse the program that has just been compiled.
     points = [jax.tree.leaves(solve(budget)) for budget in budgets.tolist()]
-    return Frontier(*(jnp.asarray(np.stack(field)) for field in zip(*points, strict=True)))
+    return Frontier(*(jax.device_put(np.stack(field)) for field in zip(*points, strict=True)))
 
 
 def _with_budget(constraints: Constraints, budget: Array | float) -> Constraints:

@@ -1,22 +1,15 @@
 """Refuse, before any step is taken, a design that can never give its estimator what it needs."""
 
 import numpy as np
-from jaxtyping import Array, Float
 
 from ..designs import Markov, Switchback
 from ..estimators import Estimator, SampleAverage, TallyEstimator
 from ..markov._model import Model, System
 from ..optimal._variance import check_reach
-from ._setup import Plan
+from ._setup import Plan, stationary_laws
 
 
-def check_coverage(
-    model: System,
-    plan: Plan,
-    estimator: Estimator,
-    steps: int,
-    stationary: Float[Array, "A S"] | None,
-) -> None:
+def check_coverage(model: System, plan: Plan, estimator: Estimator, steps: int) -> None:
     """Other designs' gaps show only as each replication's status."""
     design, policy = plan.design, np.asarray(plan.policy)
     if not isinstance(design, Markov | Switchback):
@@ -25,7 +18,7 @@ def check_coverage(
         raise ValueError(f"This design never runs arm {ran.argmin()}.")
     if not policy.all() and isinstance(model, Model):
         # A fit needs every state that an arm left to itself might reach in this many steps.
-        needed = np.asarray(stationary) * steps > 0.1
+        needed = np.asarray(stationary_laws(model, model.num_arms)[0]) * steps > 0.1
         if not isinstance(estimator, TallyEstimator):
             needed &= ~policy.any(axis=1, keepdims=True)
         check_reach(model, plan.policy, needed)

@@ -1,18 +1,20 @@
 """One run, kept whole."""
 
+import functools
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._arrays import as_count
+from .._compiling import jit_loop
 from .._machine import check_memory
 from .._status import is_eager, nan_on_failure
 from ..designs._contract import Design
 from ..estimators._contract import Estimator, RunShape
-from ..markov._block import Block
+from ..markov._block import BLOCK, Block
 from ..markov._model import System
 from ..markov._simulator import Simulator
 from ._driver import begin, go_on
@@ -40,7 +42,7 @@ def sample_path(
     """
     steps = as_count(steps, "steps")
     check_memory(32 * steps, f"A path of {steps:,} steps", "Use simulate, which keeps no paths.")
-    setup, _ = prepare(key, model, make_plan(model, design, steps), start)
+    setup = prepare(key, model, make_plan(model, design, steps), start)
     path, hidden = _record(setup, _Recorder(steps))
     if isinstance(model, Simulator) and is_eager(hidden):
         check_faults(model, hidden)
@@ -51,26 +53,26 @@ class _Recorder(Estimator):
     steps: int = eqx.field(static=True)
 
     def init(self, shape: RunShape) -> Path:
-        states = jnp.zeros(self.steps + 1, jnp.int32)
-        return Path(states, states[1:], jnp.zeros(self.steps, shape.dtype))
+        labels = jnp.zeros(self.steps + BLOCK + 1, jnp.int32)
+        return Path(labels, labels, labels.astype(shape.dtype))
 
     def update(self, accumulator: Path, block: Block) -> Path:
-        step = jnp.where(block.valid, block.step, self.steps + 1)
-        states = accumulator.states.at[step].set(block.state, mode="drop")
-        return Path(
-            states.at[step + 1].set(block.next_state, mode="drop"),
-            accumulator.arms.at[step].set(block.arm, mode="drop"),
-            accumulator.rewards.at[step].set(block.reward, mode="drop"),
-        )
+        """A block's padding is overwritten by the next block, or cut off in the end."""
+        states = jnp.concatenate([block.state[:1], block.next_state])
+        write = functools.partial(lax.dynamic_update_slice, start_indices=block.step[:1])
+        return Path(*map(write, accumulator, (states, block.arm, block.reward)))
 
     def finish(self, accumulator: Path) -> Any:
         return accumulator
 
 
-@jax.jit
+@functools.partial(jit_loop, one_core=True)
 def _record(setup: Setup, recorder: _Recorder) -> tuple[Path, Any]:
     zero, noisy = jnp.int32(0), setup.has_noise
     tile = begin(setup, zero, (recorder,), lanes=1, tallied=False)
     tile = go_on(setup, tile, (recorder,), noisy, zero, jnp.int32(recorder.steps))
     states, arms, rewards = tile.walk.accumulators[0]
-    return Path(states[0], arms[0], nan_on_failure(tile.status[0], rewards[0])), tile.walk.hidden
+    rewards = nan_on_failure(tile.status[0], rewards[0, : recorder.steps])
+    return Path(
+        states[0, : recorder.steps + 1], arms[0, : recorder.steps], rewards
+    ), tile.walk.hidden

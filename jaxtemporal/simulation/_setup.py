@@ -78,19 +78,18 @@ def make_plan(model: System, design: Design, steps: Any) -> Plan:
     return Plan(design, policy if is_eager(steps) else jnp.where(steps > 0, policy, jnp.nan))
 
 
-def prepare(
-    key: PRNGKeyArray, model: System, plan: Plan, start: Any
-) -> tuple[Setup, Float[Array, "A S"] | None]:
-    """The shared tables, and each arm's stationary law if that can be known."""
+def prepare(key: PRNGKeyArray, model: System, plan: Plan, start: Any) -> Setup:
     check_key(key)
     law = as_law(start, model)
     if not isinstance(model, Model):
-        return Setup(model, plan.design, *_for_simulator(key, plan.policy)), None
-    stationary, solved = stationary_laws(model)
+        return Setup(model, plan.design, *_for_simulator(key, plan.policy))
+    # Known arms have been checked for their classes, and a large one is dear to solve.
+    arms = 1 if model.pattern.is_large and is_eager(model) else model.num_arms
+    stationary, solved = stationary_laws(model, arms)
     holds = has_rule(plan.design) or adapts(plan.design)
     setup = _build(key, model, plan.policy, stationary, solved, law, holds)
     raise_on_failure(setup.status, "The model")
-    return setup._replace(design=plan.design), stationary
+    return setup._replace(design=plan.design)
 
 
 def as_law(start: Any, model: System) -> Array | None:
@@ -110,13 +109,15 @@ def as_law(start: Any, model: System) -> Array | None:
     return jnp.asarray(law, model.dtype)
 
 
-@jit_solver
-def stationary_laws(model: Model) -> tuple[Array, Array]:
+@functools.partial(jit_solver, static_argnums=1)
+def stationary_laws(model: Model, arms: int) -> tuple[Array, Array]:
+    """Those of the first so many arms, and a status."""
+
     def law(transitions: Array) -> tuple[Array, Array]:
         chain = solve(model.pattern, transitions)
         return chain.stationary, chain.status
 
-    laws, statuses = each_chain(model.pattern, law, arm_transitions(model))
+    laws, statuses = each_chain(model.pattern, law, arm_transitions(model)[:arms])
     return laws, first_failure(*statuses)
 
 

@@ -79,10 +79,10 @@ def simulate(
         "Use exact_error, or objectives.simulated_mse for its gradient by the score function.",
     )
     plan = make_plan(model, design, steps)
-    setup, stationary = prepare(key, model, plan, start)
+    setup = prepare(key, model, plan, start)
     layout = plan_layout(model, setup.design, [estimator], replications, kept=replications)
     if is_eager(setup, estimator, steps):
-        check_coverage(model, plan, estimator, steps, stationary)
+        check_coverage(model, plan, estimator, steps)
         outcomes = launch([setup], [estimator], [steps], range(replications), layout, progress)
         (found,), visits = jax.device_put(jax.tree.map(lambda leaf: leaf[:, 0], outcomes[0]))
     else:

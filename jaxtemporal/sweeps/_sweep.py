@@ -194,7 +194,7 @@ def _run_group(
         resumed = min(int(records[each.number].done) for each in stack)
         if resumed == request.replications:
             continue
-        setups = [prepare(request.key, each.model, each.plan, request.start)[0] for each in stack]
+        setups = [prepare(request.key, each.model, each.plan, request.start) for each in stack]
 
         def run(part: range, setups: list = setups) -> Any:
             def report(runs: int) -> None:

@@ -27,7 +27,7 @@ from ..markov._model import Model, check_model, solve_arms
 from ..markov._validation import normalised
 from ..optimal._variance import normalised_policy
 from ..simulation._coverage import check_coverage
-from ..simulation._setup import as_law, stationary_laws
+from ..simulation._setup import as_law
 from ._averages import average_error
 from ._limits import limit_of_average
 from ._occupancy import fit_error
@@ -91,7 +91,7 @@ def error_and_schedule(
     settled = not isinstance(design, Online | OnlineRegenerative | Oracle)
     error = _exact_error(model, schedule, reader, steps, as_law(start, model), settled)
     if has_failed(error.status):
-        check_coverage(model, plan, estimator, steps, stationary_laws(model)[0])
+        check_coverage(model, plan, estimator, steps)
         raise_on_failure(error.status, "The exact error")
     return error, schedule
 

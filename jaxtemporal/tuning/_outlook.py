@@ -134,7 +134,7 @@ def outlook(
 @jit_solver
 def _supports_fit(model: Model, schedule: Schedule, steps: Array, follows_arms: Array) -> Array:
     """Whether the law that the estimator weighs cells by keeps to well-visited ones."""
-    laws = stationary_laws(model)[0]
+    laws = stationary_laws(model, model.num_arms)[0]
     kappa, _ = long_run_occupancy(model, schedule, laws[0])
     laws = jnp.where(follows_arms, laws, kappa.sum(axis=0, keepdims=True))
     thin = jnp.exp(-jnp.asarray(steps, kappa.dtype) * kappa / _ENOUGH_VISITS)

@@ -5,7 +5,6 @@ from typing import Any, NoReturn
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -134,7 +133,7 @@ def tune(
     numbers, least = run(Landscape.settle, landscape, best, final_draw)
     history = np.concatenate(losses)
     tuned = landscape.knobs.design(best.reals, numbers.tolist())
-    return Tuned(tuned, least, jnp.asarray(history if starts > 1 else history[:, 0]))
+    return Tuned(tuned, least, jax.device_put(history if starts > 1 else history[:, 0]))
 
 
 def _has_stalled(records: list[np.ndarray]) -> bool:
