@@ -27,6 +27,10 @@ def on_both(work):
     return jax.device_get(work()), expected
 
 
+def daily_effect():
+    return jt.treatment_effect(jt.models.daily_queue())
+
+
 def agreement():
     print_heading("against the CPU", "precision", "largest difference", "allowed")
 
@@ -42,6 +46,9 @@ def agreement():
             compare("σ̄², S = 100", *(each.variance for each in chains), allowed)
             best = on_both(lambda: jt.optimal_design(jt.models.queue(30)))
             compare("V*, `queue(30)`", *(each.variance for each in best), allowed)
+            best = on_both(lambda: jt.optimal_design(jt.models.rental(2000)))
+            compare("V*, `rental(2000)`", *(each.variance for each in best), allowed)
+            compare("effect, `daily_queue()`", *on_both(daily_effect), allowed)
     for name in "switchback, MLE", "switchback, sample average":
         with jax.enable_x64():
             runs = on_both(

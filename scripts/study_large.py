@@ -30,16 +30,24 @@ def print_scores(name, row):
 def crossover():
     estimators = {"average": SampleAverage(), "DQ": DifferencesInQ(), "MLE": MLE()}
     model = jt.models.rental(5000)
-    print_heading("steps", "runs", *estimators)
-    for horizons, runs in ([1e3, 1e4, 3e4, 1e5, 3e5, 1e6, 3e6, 1e7], 1024), ([3e7, 1e8], 512):
-        table = sweep(model, Bernoulli(), estimators, steps=horizons, replications=runs)
+    print_heading("steps", "runs", *(f"coin, {name}" for name in estimators), "oracle, MLE")
+    for horizons, runs in ([1e3, 1e4, 3e4, 1e5, 3e5, 1e6, 1e7], 1024), ([1e8], 256):
+        coin = sweep(model, Bernoulli(), estimators, steps=horizons, replications=runs)
+        oracle = sweep(model, Oracle(), steps=horizons, replications=runs)
         for steps in map(int, horizons):
             cells = (
-                f"{row['rmse'] / row['effect']:.1%} ± {row['rmse_error'] / row['effect']:.1%}"
+                " ± ".join(f"{100 * row[x] / row['effect']:.1f}" for x in ("rmse", "rmse_error"))
                 + (f" ({row['failed'] / runs:.0%} fail)" if row["failed"] else "")
-                for row in table.where(steps=steps)
+                for row in (*coin.where(steps=steps), *oracle.where(steps=steps))
             )
             print_row(f"{steps:,}", f"{runs:,}", *cells)
+    with jax.enable_x64():
+        model = jt.models.rental(5000)
+        dq, mle = (
+            jt.exact_error(model, Bernoulli(), estimators[x], steps=1e9) for x in ("DQ", "MLE")
+        )
+        crossing = 1e9 * (mle.variance - dq.variance) / dq.bias**2
+        print(f"\nUnder a coin, the MLE overtakes DQ after {crossing:.0e} steps.")
 
 
 def without_clock(model, states):

@@ -16,9 +16,9 @@ QUICK = ["--steps", "1e4", "--replications", "200", "--quick"]
 def test_a_built_in_model_with_a_table_and_a_plot(tmp_path, capsys):
     table, plot = tmp_path / "table.csv", tmp_path / "plot.png"
     outputs = ["--table", str(table), "--plot", str(plot), "--window", "50"]
-    assert main(["compare", "queue", "states=10", *QUICK, "arrival=0.3,0.4", *outputs]) == 0
+    assert main(["compare", "queue", "states=30", *QUICK, "arrival=0.3,0.4", *outputs]) == 0
     printed = capsys.readouterr()
-    assert "True effect: 1.72673" in printed.out and "V* = 913.788" in printed.out
+    assert "True effect: 5.09772" in printed.out and "V* = 18089 " in printed.out
     assert "1200" in printed.err
     with table.open() as stream:
         rows = {row["design"]: row for row in csv.DictReader(stream)}

@@ -6,6 +6,7 @@ import pytest
 from matplotlib import pyplot
 
 import jaxtemporal as jt
+from jaxtemporal.cli import main
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -22,6 +23,22 @@ def test_examples_run(float32, page, capsys):
     exec("\n".join(code_blocks(page, "python")), {"__name__": __name__})
     printed = capsys.readouterr().out
     assert printed and "nan" not in printed
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/command-line.md", "docs/live.md"])
+def test_commands_run_and_print_what_is_shown(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "jaxtemporal").symlink_to(ROOT / "jaxtemporal")
+    Path("model.json").write_text(*code_blocks("docs/command-line.md", "json"))
+    script = "".join(code_blocks(page, "sh")).replace("\\\n", "")
+    for name, value in re.findall(r'^(\w+)="(.*)"$', script, re.MULTILINE):
+        script = script.replace(f"${name}", value)
+    for line in re.findall(r"^(?:.venv/bin/)?jaxtemporal ([^#\n]*)", script, re.MULTILINE):
+        briefly = " --quick --replications 200" * line.startswith("compare")
+        assert main((line + briefly).split()) == 0
+    printed = capsys.readouterr().out
+    shown = "".join(code_blocks(page, "text")).splitlines() if page == "README.md" else []
+    assert printed and not [line for line in shown if line not in printed + "..."]
 
 
 def test_the_documented_model_file(tmp_path):

@@ -1,13 +1,12 @@
+import ast
 import subprocess
 import sys
-
-import jax
-import pytest
-from support import KEY, dense_model
+from pathlib import Path
 
 import jaxtemporal as jt
-from jaxtemporal import designs, estimators
 
+LAYERS = ["markov", "optimal", "models", "estimators", "designs", "simulation", "sweeps", "tuning"]
+LAYERS += ["logs", "plots", "cli"]
 QUIET_IMPORT = """
 import sys, jax
 before = dict(jax.config.values)
@@ -18,24 +17,39 @@ assert not {"matplotlib", "pandas", "polars"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)
 print(len(jax.devices("cpu")))
 """
+# In a process of its own, since compiled programs would keep the forms meant for an accelerator.
+FOR_CUDA = """
+import jax, jaxtemporal._machine
+jaxtemporal._machine.on_cpu = lambda: False
+import jaxtemporal as jt
+from jaxtemporal.designs import *
+from jaxtemporal.estimators import *
+key, dense, sparse = jax.random.key(0), jt.models.queue(5), jt.models.daily_queue(5, period=48)
+for function, model in [
+    (lambda model: jt.simulate(key, model, Online()), dense),
+    (lambda model: jt.simulate(key, model, OptimalSwitchback(3), HorvitzThompson(3)), dense),
+    (lambda model: jt.simulate(key, model, Oracle(), DifferencesInQ()), sparse),
+    (lambda city: jt.simulate(key, city, Switchback(9), SampleAverage()), jt.models.ride_hailing()),
+    (jax.grad(lambda model: jt.optimal_design(model).kappa[0, 0]), dense),
+]:
+    text = jax.jit(function).trace(model).lower(lowering_platforms=("cuda",)).as_text()
+    assert "callback" not in text and "lapack" not in text and "xla_cpu" not in text
+"""
 
 
 def test_import_changes_nothing_and_starts_no_back_end():
     assert subprocess.check_output([sys.executable, "-c", QUIET_IMPORT]).split() == [b"3"]
 
 
-@pytest.mark.parametrize(
-    ("design", "estimator"),
-    [
-        (designs.Oracle(), estimators.SampleAverage(1)),
-        (designs.Online(), estimators.MLE()),
-        (designs.OnlineRegenerative(), estimators.DifferencesInQ()),
-        (designs.OptimalSwitchback(3), estimators.HorvitzThompson(3)),
-    ],
-)
-def test_the_whole_path_lowers_for_cuda_without_callbacks(float32, design, estimator):
-    def run(key, model):
-        return jt.simulate(key, model, design, estimator)
+def test_the_hot_paths_lower_for_cuda_without_callbacks():
+    subprocess.run([sys.executable, "-c", FOR_CUDA], check=True)
 
-    lowered = jax.jit(run).trace(KEY, dense_model()).lower(lowering_platforms=("cuda",))
-    assert "callback" not in lowered.as_text()
+
+def test_imports_point_one_way():
+    package = Path(jt.__file__).parent
+    for file in package.glob("*/**/*.py"):
+        folders = file.relative_to(package).parts[:-1]
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.level > len(folders) and node.module:
+                source = node.module.partition(".")[0]
+                assert source[0] == "_" or LAYERS.index(source) < LAYERS.index(folders[0]), file
