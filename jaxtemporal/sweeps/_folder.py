@@ -25,7 +25,6 @@ class Folder:
         return dict(map(self._read_file, sorted(self.path.glob("simulation-*.npz"))))
 
     def write(self, number: int, record: Record) -> None:
-        """A kill at any moment leaves either the old file or the new one."""
         arrays = {"number": number, "sweep": json.dumps(self.identity), **record._asdict()}
         replace_whole(self.path / f"simulation-{number:06}.npz", pack(VERSION, arrays))
 

@@ -91,14 +91,9 @@ def _open(value: Any) -> tuple[Any, Any]:
 
 def _counts(field: dataclasses.Field, value: Any) -> bool:
     """Our private fields follow from public ones. An unused option must not change a digest."""
-    unused = getattr(value, field.name) is field.default is None or _is_dense(
-        getattr(value, field.name)
-    )
+    held = getattr(value, field.name)
+    unused = held is field.default is None or type(held) is Pattern
     return _is_users(type(value)) or not (unused or field.name.startswith("_"))
-
-
-def _is_dense(value: Any) -> bool:
-    return type(value) is Pattern
 
 
 def _is_users(thing: Any) -> bool:

@@ -2,56 +2,31 @@
 
 import functools
 import math
-import operator
 import os
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 from tqdm import tqdm
 
-from .._arrays import MOST_STEPS, as_count
-from .._machine import check_memory, free_memory
-from .._status import SolveError, is_eager
+from .._arrays import as_count
+from .._machine import check_memory
+from .._status import is_eager
 from ..designs._contract import Design
 from ..estimators._contract import Estimator, check_estimator
 from ..estimators._mle import MLE
-from ..markov._model import Model, System, treatment_effect
-from ..optimal._design import optimal_design
-from ..simulation._launch import launch
-from ..simulation._layout import Layout, plan_layout, result_bytes
-from ..simulation._setup import check_key, prepare
-from ..simulation._truth import simulated_effect
+from ..markov._model import Model, System
+from ..simulation._setup import check_key
 from . import _hosts
+from ._chunks import Request, run_group
 from ._folder import Folder
 from ._grid import Simulation, as_horizons, count_rows, group_by_shape, named, plan_simulations
 from ._identity import digest
 from ._record import Record
-from ._table import Sample, Table
-
-# A chunk, the most that a kill can cost, gives each core or card about this much work and no more.
-_STEPS_A_CHUNK = 2**30
-_TILES_A_CHUNK = 128
-_CHUNK_BYTES = 2**27
-_FEWEST_TRUE_STEPS = 100_000
-
-
-class _Truth(NamedTuple):
-    effect: np.ndarray
-    error: np.ndarray
-    least_variance: float
-
-
-class _Request(NamedTuple):
-    """What all of a sweep's simulations share."""
-
-    key: PRNGKeyArray
-    estimators: list[Estimator]
-    replications: int
-    start: Any
-    truths: dict[Hashable, _Truth]
+from ._table import NAMES, Sample, Table
+from ._truth import exact_truth, simulated_truth
 
 
 def sweep(
@@ -127,12 +102,12 @@ def sweep(
         records = _hosts.from_first([saved.get(*each) for each in enumerate(records)])
 
     truths = {
-        name: _exact_truth(name, model)
+        name: exact_truth(name, model)
         if isinstance(model, Model)
-        else _simulated_truth(key, model, horizons[-1], replications)
+        else simulated_truth(key, model, horizons[-1], replications)
         for name, model in models.items()
     }
-    request = _Request(key, list(estimators.values()), replications, start, truths)
+    request = Request(key, list(estimators.values()), replications, start, truths)
     with tqdm(
         total=sum(replications * each.horizons[-1] for each in simulations),
         initial=sum(int(records[each.number].done) * each.horizons[-1] for each in simulations),
@@ -142,94 +117,15 @@ def sweep(
         disable=not (progress and _hosts.is_first()),
     ) as bar:
         for group in group_by_shape(simulations):
-            for number, record in _run_group(request, group, records, bar.update):
+            for number, record in run_group(request, group, records, bar.update):
                 records[number] = record
                 if folder is not None:
                     _hosts.on_first(functools.partial(folder.write, number, record))
     return _tabulate(request, simulations, records, list(estimators))
 
 
-def _exact_truth(name: Hashable, model: Model) -> _Truth:
-    try:
-        effect = np.asarray(treatment_effect(model), float).reshape(-1)
-    except SolveError as error:
-        raise SolveError(error.status, f"Model {name!r}, {error.subject.lower()}") from None
-    try:
-        least_variance = float(optimal_design(model).variance)
-    except SolveError:
-        least_variance = math.nan
-    return _Truth(effect, np.zeros_like(effect), least_variance)
-
-
-def _simulated_truth(key: PRNGKeyArray, system: System, horizon: int, replications: int) -> _Truth:
-    """Each arm takes as many steps as a design does, in fewer and longer runs."""
-    runs = min(max(replications // 4, 16), 128)
-    steps = min(max(horizon * replications // runs, horizon, _FEWEST_TRUE_STEPS), MOST_STEPS)
-    found = simulated_effect(jax.random.fold_in(key, 1), system, steps=steps, replications=runs)
-    effect, error = (
-        np.asarray(x, float).reshape(-1) for x in (found.estimate, found.standard_error)
-    )
-    return _Truth(effect, error, math.nan)
-
-
-def _run_group(
-    request: _Request,
-    group: list[Simulation],
-    records: list[Record],
-    progress: Callable[[int], Any],
-) -> Iterator[tuple[int, Record]]:
-    """Run simulations of one shape a stack at a time, and give their records after each chunk."""
-    first, hosts = group[0], jax.process_count()
-    share = math.ceil(request.replications / hosts)
-    layout = plan_layout(
-        first.model, first.plan.design, request.estimators, share, simulations=len(group)
-    )
-    # Hosts may differ, but must cut the work alike.
-    size = _chunk_size(first, layout, len(request.estimators)) * hosts
-    size, height = _hosts.from_first(np.array([size, layout.stack])).tolist()
-    layout = layout._replace(stack=height)
-
-    for bottom in range(0, len(group), height):
-        stack = group[bottom : bottom + height]
-        resumed = min(int(records[each.number].done) for each in stack)
-        if resumed == request.replications:
-            continue
-        setups = [prepare(request.key, each.model, each.plan, request.start) for each in stack]
-
-        def run(part: range, setups: list = setups) -> Any:
-            def report(runs: int) -> None:
-                progress(runs * hosts * len(setups) * first.horizons[-1])
-
-            return launch(setups, request.estimators, first.horizons, part, layout, report)
-
-        for begin in range(resumed, request.replications, size):
-            chunk = range(begin, min(begin + size, request.replications))
-            outcomes = _hosts.share_out(chunk, run)
-            for place, each in enumerate(stack):
-                # A kill between two files' writes leaves one simulation ahead of the next.
-                record = records[each.number]
-                if record.done < chunk.stop:
-                    new = slice(int(record.done) - begin, None), place
-                    own = jax.tree.map(operator.itemgetter(new), outcomes)
-                    yield each.number, record.add(own, request.truths[each.model_name].effect)
-
-
-def _chunk_size(simulation: Simulation, layout: Layout, estimators: int) -> int:
-    """Whole rounds of tiles, so that no core waits for another."""
-    at_once = layout.replications * layout.threads
-    steps = layout.lanes * layout.stack * simulation.horizons[-1]
-    held = (
-        at_once
-        * layout.stack
-        * len(simulation.horizons)
-        * result_bytes(simulation.model, estimators)
-    )
-    room = min(_CHUNK_BYTES, free_memory() // 32)
-    return at_once * max(min(_STEPS_A_CHUNK // steps, _TILES_A_CHUNK, room // held), 1)
-
-
 def _tabulate(
-    request: _Request, simulations: list[Simulation], records: list[Record], names: list[Hashable]
+    request: Request, simulations: list[Simulation], records: list[Record], names: list[Hashable]
 ) -> Table:
     """Rows in the order of the arguments: by model, design, estimator, horizon and arm."""
     places: dict[tuple, list] = {}
@@ -239,7 +135,7 @@ def _tabulate(
             horizon, estimator, arm = index
             steps, visits = simulation.horizons[horizon], record.visits[horizon]
             labels = simulation.model_name, simulation.design_name, names[estimator]
-            row: dict[str, Any] = dict(zip(("model", "design", "estimator"), labels, strict=True))
+            row: dict[str, Any] = dict(zip(NAMES, labels, strict=True))
             row |= {"steps": steps, "arm": arm + 1, "effect": float(effect[arm])}
             row |= record.scores.columns(index, request.replications, least_variance / steps)
             row |= {"least_variance": least_variance, "effect_error": float(error[arm])}

@@ -86,8 +86,6 @@ class Table(Sequence[Any]):
         # Text compares floats exactly, and lets NaN equal NaN.
         return isinstance(other, Table) and repr(self._rows) == repr(other._rows)
 
-    __hash__ = None  # type: ignore[assignment]
-
     def __repr__(self) -> str:
         cells = format_rows(self._rows[:_MOST_ROWS_SHOWN], self._rows)
         return format_table(cells, sum(heading in NAMES for heading in cells[0])) + self._rest("\n")

@@ -9,7 +9,7 @@ from support import KEY
 import jaxtemporal as jt
 from jaxtemporal.designs import Switchback
 from jaxtemporal.estimators import MLE, SampleAverage
-from jaxtemporal.sweeps import _folder, _grid, _sweep
+from jaxtemporal.sweeps import _chunks, _folder, _grid
 from jaxtemporal.sweeps._identity import digest
 
 MODEL = jt.Model([[[0.5, 0.5], [0.75, 0.25]], [[0.25, 0.75], [0.5, 0.5]]], [[0, 1], [0, 2]])
@@ -31,9 +31,9 @@ def sweep(save, **changes):
 def test_a_stop_at_any_write_costs_one_chunk_and_changes_nothing(
     tmp_path, monkeypatch, replications
 ):
-    monkeypatch.setattr(_sweep, "_TILES_A_CHUNK", 2)
-    launch, replace, launched, written = _sweep.launch, Path.replace, [], []
-    monkeypatch.setattr(_sweep, "launch", lambda *args: launched.append(args) or launch(*args))
+    monkeypatch.setattr(_chunks, "_TILES_A_CHUNK", 2)
+    launch, replace, launched, written = _chunks.launch, Path.replace, [], []
+    monkeypatch.setattr(_chunks, "launch", lambda *args: launched.append(args) or launch(*args))
     expected = sweep(None, replications=replications)
     chunks = len(launched)
 
@@ -118,7 +118,7 @@ def test_files_that_cannot_be_read_are_named(tmp_path):
 
 def test_format_version_1_opens_whole(tmp_path, monkeypatch):
     shutil.copytree(Path(__file__).parent / "version-1", tmp_path / "saved")
-    monkeypatch.delattr(_sweep, "launch")
+    monkeypatch.delattr(_chunks, "launch")
     table = sweep(tmp_path / "saved")
     assert len(table) == 4
     for row, sample in zip(table, table.samples, strict=True):
