@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from ..optimal._design import OptimalDesign
 from ..sweeps._compare import Comparison
-from ._style import chances_by_state, finish
+from ._style import chances_by_state, finish, label_rows
 
 _WIDEST_ERROR = 10
 
@@ -46,8 +46,7 @@ def estimates(axes: Axes, result: Comparison, arm: int = 1) -> None:
             )
     axes.axvline(0, color="C3", linewidth=1, label=f"true effect, {truth:.4g}")
     labels = [f"{name}\nRMSE {error:#.3g}" for name, error in zip(result.runs, rmse, strict=True)]
-    axes.set_yticks(range(len(labels)), labels, parse_math=False)
-    axes.set_ylim(len(labels) - 0.5, -0.5)
+    label_rows(axes, labels)
     axes.set_xlabel(f"error for arm {arm}: middle 50% and 95% of runs")
     finish(axes, f"Errors after {result.steps:,} steps")
 

@@ -12,7 +12,7 @@ from matplotlib.ticker import PercentFormatter
 from ..logs._document import Cells, Heading, Row, as_html
 from ..logs.analysis._findings import Diagnosis
 from ..logs.analysis._result import Analysis
-from ._style import finish
+from ._style import finish, label_rows
 
 _MOST_LABELS = 12
 _PAGE = """<!doctype html>
@@ -68,8 +68,7 @@ def _intervals(axes: Axes, rows: list[Row], arms: tuple[str, ...]) -> None:
         axes.plot(row["estimate"], place, "o", color=colour)
     axes.axvline(0, color="0.2", linewidth=0.8)
     labels = [f"{_short(row['arm'])}: " * (len(arms) > 2) + row["method"] for row in rows]
-    axes.set_yticks(range(len(rows)), labels, parse_math=False)
-    axes.set_ylim(len(rows) - 0.5, -0.5)
+    label_rows(axes, labels)
     axes.set_xlabel(f"effect against {_short(arms[0])}, with 95% intervals", parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)
 

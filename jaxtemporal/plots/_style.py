@@ -15,6 +15,12 @@ def finish(axes: Axes, title: str, legend_columns: int = 1) -> None:
         text.set_parse_math(False)
 
 
+def label_rows(axes: Axes, labels: list[str]) -> None:
+    """Name the rows of a panel from the top down."""
+    axes.set_yticks(range(len(labels)), labels, parse_math=False)
+    axes.set_ylim(len(labels) - 0.5, -0.5)
+
+
 def chances_by_state(axes: Axes) -> None:
     axes.set(xlabel="state", ylim=(-0.03, 1.03))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
