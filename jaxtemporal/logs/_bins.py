@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._log import Log
+from ._log import Log, renumber
 
 MAX_STATES = 256
 QUANTILE_SAMPLE = 200_000
@@ -84,21 +84,13 @@ def _single(steps: int) -> States:
     return States(np.zeros(steps, np.int32), ("all",))
 
 
-def _dense(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The codes that occur, and each entry's place among them."""
-    if codes.max() > 4 * len(codes) + 1_000:
-        return np.unique(codes, return_inverse=True)
-    occurs = np.bincount(codes) > 0
-    return np.flatnonzero(occurs), (np.cumsum(occurs, dtype=np.int32) - 1)[codes]
-
-
 def _values(name: str, log: Log) -> States | None:
     """One state for each value, or None if there are too many. Refuses an ID."""
     values, labels = log.state[name], log.state_labels.get(name)
     if labels is not None:
-        distinct, numbers = _dense(values)
+        distinct, numbers = renumber(values)
     elif (values == np.rint(values)).all() and np.ptp(values) < 2**53:
-        distinct, numbers = _dense((values - values.min()).astype(np.int64))
+        distinct, numbers = renumber((values - values.min()).astype(np.int64))
         distinct = distinct + values.min()
     elif len(np.unique(values[:QUANTILE_SAMPLE])) > MAX_STATES:
         return None
@@ -169,8 +161,8 @@ def _between(name: str, values: np.ndarray, edges: np.ndarray) -> States:
             break
     inner = [f"{low} <= {name} < {high}" for low, high in pairwise(words)]
     labels = [f"{name} < {words[0]}", *inner, f"{name} >= {words[-1]}"]
-    occurring, numbers = _dense(np.searchsorted(edges, values, side="right"))
-    return States(numbers.astype(np.int32), tuple(labels[code] for code in occurring))
+    occurring, numbers = renumber(np.searchsorted(edges, values, side="right"))
+    return States(numbers, tuple(labels[code] for code in occurring))
 
 
 def _cross(columns: list[States]) -> States:
@@ -180,6 +172,6 @@ def _cross(columns: list[States]) -> States:
         if len(labels) > MAX_STATES:
             break
         width = len(column.labels)
-        pairs, numbers = _dense(numbers.astype(np.int64) * width + column.numbers)
+        pairs, numbers = renumber(numbers.astype(np.int64) * width + column.numbers)
         labels = tuple(f"{labels[pair // width]}, {column.labels[pair % width]}" for pair in pairs)
-    return States(numbers.astype(np.int32, copy=False), labels)
+    return States(numbers, labels)

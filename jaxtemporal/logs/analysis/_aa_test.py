@@ -9,8 +9,9 @@ import numpy as np
 from ..._arrays import as_count, as_seed
 from ...estimators._contract import CONFIDENCE
 from .._bins import Bins
+from .._clock import Duration
 from .._document import Cells, Document, Part, Row, describe_log, number
-from .._log import Duration, Names
+from .._log import Names
 from ._assignment import with_fake_arms
 from ._findings import Analyst, Diagnosis, Finding
 from ._headline import STRATIFIED

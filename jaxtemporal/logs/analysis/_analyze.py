@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._bins import Bins
-from .._log import UNKNOWN_ARM, Duration, Log, Names
+from .._clock import Duration
+from .._log import UNKNOWN_ARM, Log, Names
 from ._assignment import Assignment
 from ._findings import Analyst
 from ._levels import Metric, Ratio, as_metrics, columns_of

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from .._log import DAY, Log
+from .._clock import DAY
+from .._log import Log
 from ._assignment import Assignment
 from ._checks import Check
 from ._levels import Metric, as_one_series
@@ -92,7 +93,7 @@ class Balance:
 def locked_cycle(log: Log, assignment: Assignment) -> str | None:
     """A cycle with which the schedule repeats exactly, so that no data tell the two apart."""
     at = _thinned(assignment.openings)
-    if not log.clock.dated or log.hour is None or log.weekday is None:
+    if log.hour is None or log.weekday is None:
         return None
     days = log.span * log.clock.step / DAY
     for name, labels, period in ("day", log.hour[at], 1), ("week", log.weekday[at], 7):

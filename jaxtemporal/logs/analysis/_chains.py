@@ -85,7 +85,7 @@ class Chains:
             scores = (scores - scores.mean(axis=2, keepdims=True)) * (1 - 1 / batches) ** -0.5
             by_series.append(map(Levels, origin + values, scores))
             fits.append(fitted)
-        return [levels_of(lambda x: x, parts) for parts in zip(*by_series, strict=True)], fits
+        return list(map(levels_of, zip(*by_series, strict=True))), fits
 
     def distances_by_chance(self) -> Float[np.ndarray, "methods swaps 2 treatments"]:
         """How many standard errors from zero the estimates fall when the arms are swapped.

@@ -113,7 +113,7 @@ def _regress(
     regression = Regression(log, assignment, adjustments)
 
     def estimate(metric: Metric) -> Interval:
-        levels = levels_of(regression.levels, series_of(log, metric))
+        levels = levels_of(map(regression.levels, series_of(log, metric)))
         if np.isnan(levels.values).any():
             raise ValueError(f"The denominator of {str(metric)!r} sums to zero on one arm.")
         return Interval.by_student(levels, regression.clusters, regression.squared_shares)

@@ -1,7 +1,7 @@
 """Each arm's level of a metric, and from those its effects and lifts, by the delta method."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -84,7 +84,7 @@ def as_metrics(metric: Metric | Sequence[Metric]) -> list[Metric]:
 
 def columns_of(*metrics: Metric) -> list[str]:
     parts = (each if isinstance(each, Ratio) else (each,) for each in metrics)
-    return list(dict.fromkeys(name for names in parts for name in names if name is not None))
+    return [name for names in parts for name in names if name is not None]
 
 
 def series_of(log: Log, metric: Metric) -> list[np.ndarray]:
@@ -106,6 +106,6 @@ def as_one_series(log: Log, metric: Metric) -> np.ndarray:
     return (above - above.sum() / below[0].sum() * below[0]) / below[0].mean()
 
 
-def levels_of(estimate: Callable[..., Levels], parts: Sequence[object]) -> Levels:
-    """A metric's levels, given an estimator of each of its one or two series."""
-    return functools.reduce(Levels.over, map(estimate, parts))
+def levels_of(by_series: Iterable[Levels]) -> Levels:
+    """A metric's levels, given those of its one or two series."""
+    return functools.reduce(Levels.over, by_series)

@@ -3,12 +3,13 @@
 Its design matrix is never formed: a column of labels stands for all of its indicators.
 """
 
-from itertools import combinations_with_replacement
+from itertools import combinations_with_replacement, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._log import Duration, Log, Names, as_names
+from .._clock import Duration
+from .._log import Log, Names, as_names
 from ._assignment import FEWEST_WINDOWS, Assignment
 from ._levels import Levels
 
@@ -77,7 +78,7 @@ class Regression:
         self._terms = [_Term(each[self._kept], int(each.max()) + 1) for each in labels]
         self._terms += [_Term(_centred(each[self._kept])) for each in log.covariates.values()]
         ends = np.cumsum([term.size or 1 for term in self._terms])
-        self._places = [slice(*pair) for pair in zip([0, *ends], ends, strict=False)]
+        self._places = [slice(*pair) for pair in pairwise([0, *ends])]
 
         totals = self._totals(None)
         gram = np.diag(totals)

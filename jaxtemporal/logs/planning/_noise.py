@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._log import DAY, HOUR, MINUTE, SECOND, Log, starts_of
+from .._clock import DAY, HOUR, MINUTE, SECOND
+from .._log import Log, starts_of
 
 # With fewer, a window's noise would be too roughly measured to compare.
 FEWEST_WINDOWS = 32

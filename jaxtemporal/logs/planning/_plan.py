@@ -11,8 +11,9 @@ from ..._arrays import MOST_STEPS, as_seed
 from ...designs import Markov, Oracle, Switchback
 from ...markov._model import treatment_effect
 from .._bins import Bins
+from .._clock import Duration
 from .._document import describe_log, number
-from .._log import Duration, Log, Names, as_names
+from .._log import Log, Names, as_names
 from ..analysis._levels import Metric, Ratio, columns_of
 from ._evidence import Evidence
 from ._noise import FEWEST_WINDOWS, round_windows

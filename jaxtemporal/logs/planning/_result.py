@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from .._clock import Duration
 from .._document import Cells, Document, Lead, Part, Row, number
-from .._log import Duration, Log
-from . import _options
-from ._options import BY_STATE, POWER, SWITCHBACK, WITH_MLE, Option
+from .._log import Log
+from ._options import BY_STATE, SWITCHBACK, WITH_MLE, Option, choose
+from ._power import POWER, detectable, power, times_longer
 
 _MOST_SCHEDULED = 5_000_000
 
@@ -37,9 +38,7 @@ class Plan(Document):
         best, current, length = self.best, self.current, self._log.duration
         if best is current:
             return "Keep your switchback: no other design is clearly better."
-        rival = current or _options.choose(
-            [x for x in self.options if x.design == SWITCHBACK], None
-        )
+        rival = current or choose([x for x in self.options if x.design == SWITCHBACK], None)
         gain = f"Its error is {best.rmse / rival.rmse:.0%} of "
         gain += "today's." if current else "the best plain switchback's."
         if best.design == BY_STATE:
@@ -55,9 +54,9 @@ class Plan(Document):
         return f"{start} {change}." + f" {gain}" * bool(current)
 
     def table(self) -> list[Row]:
-        least = _options.detectable(self.options, self.effect)
+        least = detectable(self.options, self.effect)
         chances = self.power([self.effect])[:, 0]
-        needed = np.ceil(self.duration * _options.times_longer(self.options, self.effect))
+        needed = np.ceil(self.duration * times_longer(self.options, self.effect))
         return [
             {
                 "design": option.design,
@@ -77,7 +76,7 @@ class Plan(Document):
 
     def power(self, effects: Sequence[float] | np.ndarray) -> np.ndarray:
         """Power curves: a row for each row of the table, and a column for each true effect."""
-        return _options.power(self.options, self.effect, np.array(effects, float, ndmin=1))
+        return power(self.options, self.effect, np.array(effects, float, ndmin=1))
 
     def schedule(self, *, window: Duration | None = None, start: Any = None) -> list[Row]:
         """A fair coin for each window, fixed by the seed.

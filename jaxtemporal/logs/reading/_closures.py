@@ -5,7 +5,8 @@ A system fills by day and empties by night, so a fit without the nights would ha
 
 import numpy as np
 
-from .._log import DAY, MINUTE, starts_of
+from .._clock import DAY, MINUTE
+from .._log import starts_of
 from ._rows import Rows
 
 # A silence is no accident if this many events were expected in it: the chance is 3e-7.

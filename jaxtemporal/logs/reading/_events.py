@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from .._log import DAY, WEEK, starts_of
+from .._clock import DAY, WEEK
+from .._log import starts_of
 from ._closures import TOO_QUIET, link_closures
 from ._grid import Dial, Grid, changes_in, fit_grid
 from ._order import GIVE_ZONE, clock_may_repeat

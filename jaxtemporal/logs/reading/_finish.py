@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from .._log import HOUR, UNKNOWN_ARM, Log, starts_of
+from .._clock import HOUR
+from .._log import UNKNOWN_ARM, Log, renumber, starts_of
 from ._events import MIXED
 from ._rows import Rows, missing, spread
 
@@ -18,7 +19,7 @@ def finish(
     return Log(
         tick=rows["tick"],
         linked=rows["linked"],
-        unit_names=_renumber(rows, "unit", rows.unit_names),
+        unit_names=_occurring(rows, "unit", rows.unit_names),
         unit=rows["unit"],
         arm_names=_occurring_arms(rows, arm_names),
         arm=rows.columns.get("arm"),
@@ -75,17 +76,16 @@ def _drop_incomplete(rows: Rows) -> None:
         rows["window"] = spread(np.arange(len(starts), dtype=np.int32), starts, len(rows))
 
 
-def _renumber(rows: Rows, key: str, names: tuple[str, ...]) -> tuple[str, ...]:
+def _occurring(rows: Rows, key: str, names: tuple[str, ...]) -> tuple[str, ...]:
     """Forget the labels whose every row was dropped."""
     if not rows.dropped:
         return names
-    occurs = np.bincount(rows[key], minlength=len(names)) > 0
-    rows[key] = (np.cumsum(occurs, dtype=np.int32) - 1)[rows[key]]
-    return tuple(name for name, kept in zip(names, occurs, strict=True) if kept)
+    occurring, rows[key] = renumber(rows[key])
+    return tuple(names[code] for code in occurring)
 
 
 def _occurring_arms(rows: Rows, names: tuple[str, ...]) -> tuple[str, ...]:
-    kept = _renumber(rows, "arm", names) if names else ()
+    kept = _occurring(rows, "arm", names) if names else ()
     if kept[:1] != names[:1]:
         raise ValueError(f"Every step of the control, {names[0]!r}, was dropped: {rows.dropped}.")
     return kept

@@ -4,7 +4,7 @@ from datetime import date, timedelta
 
 import numpy as np
 
-from .._log import DAY, HOUR
+from .._clock import DAY, HOUR
 from ._rows import Rows, missing
 
 GIVE_ZONE = "Give the times a zone or an offset, or export them in UTC."

@@ -5,7 +5,8 @@ from typing import Any
 
 import polars as pl
 
-from .._log import Duration, Log, Names, as_names, parse_duration
+from .._clock import Duration, parse_duration
+from .._log import Log, Names, as_names
 from ._columns import add_covariate, add_state, drop_unplaced, read_rows
 from ._events import sum_events
 from ._finish import finish
@@ -106,7 +107,7 @@ def _make_steps(rows: Rows, step: Duration | None) -> None:
         return place_readings(rows, infer_step(rows))
     if rows.clock.dated and isinstance(parse_duration(step), float):
         raise ValueError(f"step={step!r} needs a unit of time, as in '{step}min'.")
-    if not 0 < (length := rows.clock.length(step)) < 2**62:
+    if not (length := rows.clock.length(step)):
         raise ValueError(f"step={step!r} is out of range. Give a length of time above zero.")
     if not are_readings(rows, length):
         return sum_events(rows, length)
@@ -116,6 +117,6 @@ def _make_steps(rows: Rows, step: Duration | None) -> None:
 
 def _length(rows: Rows, window: Duration) -> int:
     length = rows.clock.length(window)
-    if not (length < 2**62 and rows.clock.whole_steps(length)):
+    if not rows.clock.whole_steps(length):
         raise ValueError(f"window={window!r} is out of range. It must hold at least one step.")
     return length

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from .._log import DAY, HOUR, MINUTE, SECOND, starts_of
+from .._clock import DAY, HOUR, MINUTE, SECOND
+from .._log import starts_of
 from ._closures import link_closures
 from ._order import repeats
 from ._rows import Rows, spread

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from .._log import MINUTE, Clock
+from .._clock import MINUTE, Clock
 
 # A column's role (time, offset, unit, arm, metric, ...), and its name if several share that role.
 Key = str | tuple[str, str]

@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 import numpy as np
 import polars as pl
 
-from .._log import DAY, HOUR, MINUTE, SECOND, Clock
+from .._clock import DAY, HOUR, MINUTE, SECOND, Clock
 from ._dates import days_since_1970
 from ._labels import read_labels
 from ._numbers import PRESENT, TEXT, holds_numbers, read_numbers

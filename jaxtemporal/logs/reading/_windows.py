@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from .._log import MINUTE, starts_of
+from .._clock import MINUTE
+from .._log import starts_of
 from ._grid import Dial, Grid, Switches, best_phase, changes_in, fit_grid
 from ._rows import Rows, spread
 
