@@ -8,12 +8,14 @@ from .logs.analysis._result import Analysis
 from .logs.live._experiment import Experiment
 from .logs.planning._plan import plan
 from .logs.planning._result import Plan
+from .markov._arms import treatment_effect
 from .markov._files import load_model
 from .markov._fit import fit
-from .markov._model import Model, treatment_effect
-from .markov._poisson import PoissonSolution, fundamental_matrix, solve_poisson
+from .markov._model import Model
+from .markov._poisson import fundamental_matrix, solve_poisson
 from .markov._posterior import posterior
 from .markov._simulator import Simulator
+from .markov._solution import PoissonSolution
 from .markov._tally import Tally
 from .optimal._constraints import Constraints
 from .optimal._control import OptimalControl, optimal_control

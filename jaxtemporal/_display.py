@@ -1,6 +1,7 @@
 """Results as short tables, for terminals and notebooks."""
 
 import dataclasses
+import html
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -24,6 +25,20 @@ def format_table(rows: Iterable[Sequence[str]], text_columns: int = 1) -> str:
         ).rstrip()
         for row in rows
     )
+
+
+def html_table(rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
+    """The same as HTML, with the first row as headings."""
+
+    def line(tag: str, cells: Sequence[str]) -> str:
+        sides = ("left" if at < text_columns else "right" for at in range(len(cells)))
+        return "".join(
+            f'<{tag} style="text-align:{side}">{html.escape(cell)}</{tag}>'
+            for cell, side in zip(cells, sides, strict=True)
+        )
+
+    lines = line("th", rows[0]), *(line("td", row) for row in rows[1:])
+    return f"<table>{''.join(f'<tr>{each}</tr>' for each in lines)}</table>"
 
 
 def format_numbers(values: Any) -> str:

@@ -10,8 +10,9 @@ from jaxtyping import Array, ArrayLike, Float
 from .._arrays import as_nonnegative, as_scalar
 from .._compiling import jit_solver
 from .._status import is_eager
+from ..markov._arms import solve_arms
 from ..markov._fit import arrivals, fit
-from ..markov._model import System, solve_arms
+from ..markov._model import System
 from ..markov._tally import Tally
 from ..optimal._constraints import (
     Constraints,

@@ -8,7 +8,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from .._arrays import as_nonnegative, matmul
 from .._compiling import jit_solver
 from .._status import is_eager
-from ..markov._model import Model, System, arm_transitions, check_model
+from ..markov._arms import arm_transitions
+from ..markov._model import Model, System, check_model
 from ..markov._solving import each_chain, solve
 from ..optimal._constraints import Constraints, check_constraints, with_floor
 from ..optimal._design import OptimalDesign, optimal_design

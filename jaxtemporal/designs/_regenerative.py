@@ -15,7 +15,8 @@ from .._arrays import as_count, ratio
 from .._compiling import jit_solver
 from .._status import first_failure, is_eager, nan_on_failure, raise_on_failure
 from ..estimators._cycle_average import CycleAverage, Cycles
-from ..markov._model import Model, System, check_model, solve_arms
+from ..markov._arms import solve_arms
+from ..markov._model import Model, System, check_model
 from ..markov._tally import Tally
 from ._contract import DRAW, HOLD, Design, StatefulDesign
 from ._planning import FIRST_REFIT, Planner, known_model, next_refit

@@ -14,9 +14,9 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from .._arrays import bit_length, ratio
 from .._status import Status, require
+from ..markov._arms import against_control
 from ..markov._block import Block
 from ..markov._lanes import fused_sum
-from ..markov._model import against_control
 from ._contract import Estimate
 from ._student import student_quantile
 

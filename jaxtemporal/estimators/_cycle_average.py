@@ -8,8 +8,8 @@ from jaxtyping import Array, Float, Int
 
 from .._arrays import ratio
 from .._status import Status, require
+from ..markov._arms import against_control
 from ..markov._block import Block, previous, scan_steps
-from ..markov._model import against_control
 from ._contract import Estimate, LaneEstimator, RunShape
 from ._student import student_quantile
 

@@ -8,9 +8,10 @@ from jaxtyping import Array, ArrayLike
 from .._arrays import as_nonnegative
 from .._compiling import jit_solver
 from .._status import Status, first_failure, raise_on_failure, require
+from ..markov._arms import solve_arms
 from ..markov._fit import DEFAULT_PRIOR, check_every_arm_ran, fit, well_supported
-from ..markov._model import Model, check_model, solve_arms
-from ..markov._poisson import PoissonSolution
+from ..markov._model import Model, check_model
+from ..markov._solution import PoissonSolution
 from ..markov._tally import Tally
 from ..optimal._variance import effect_variances
 from ._contract import Estimate, TallyEstimator

@@ -11,7 +11,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from .._display import format_table
+from .._display import format_table, html_table
 from ._log import Log
 
 Row = dict[str, Any]
@@ -109,16 +109,7 @@ def _as_html(part: Part) -> str:
     if not isinstance(part, Cells):
         form = {Heading: "<h2>{}</h2>", Lead: "<p><b>{}</b></p>"}.get(type(part), "<p>{}</p>")
         return form.format(html.escape(part))
-
-    def line(tag: str, cells: Sequence[str]) -> str:
-        sides = ("left" if at < part.text_columns else "right" for at in range(len(cells)))
-        return "".join(
-            f'<{tag} style="text-align:{side}">{html.escape(cell)}</{tag}>'
-            for cell, side in zip(cells, sides, strict=True)
-        )
-
-    lines = line("th", part.rows[0]), *(line("td", row) for row in part.rows[1:])
-    return f"<table>{''.join(f'<tr>{each}</tr>' for each in lines)}</table>"
+    return html_table(*part)
 
 
 def _finite(value: Any) -> Any:

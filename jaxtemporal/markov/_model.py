@@ -1,23 +1,17 @@
-"""A system under each arm of an experiment, and the true effect."""
+"""A system under each arm of an experiment."""
 
-import functools
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from .._arrays import as_numbers, as_rewards, float_dtype, matmul, ratio
-from .._compiling import jit_solver
+from .._arrays import as_numbers, as_rewards, float_dtype
 from .._display import Printable
-from .._status import Status, first_failure, is_eager, nan_on_failure, raise_on_failure
-from ._lanes import cell_sums
+from .._status import is_eager
 from ._pattern import DENSE, Pattern, Sparse
-from ._poisson import PoissonSolution, solve_chain
-from ._solving import each_chain
-from ._validation import check_chains, check_size, normalised
+from ._validation import check_chains, check_size
 from .sparse._building import from_phases, from_scipy, from_successors, holds_scipy, on_edges
 
 
@@ -46,6 +40,7 @@ class Model(System):
         reward_variance: the variance of normal noise on a reward: a scalar, or in either form.
         pattern: another model's, to give it new numbers. Moves then have shape (A, S, D).
 
+    >>> from jaxtemporal import treatment_effect
     >>> model = Model([[[0.5, 0.5], [0.5, 0.5]], [[0.2, 0.8], [0.2, 0.8]]], [[0, 1], [0, 1]])
     >>> print(f"{treatment_effect(model):.3f}")
     0.300
@@ -95,6 +90,7 @@ class Model(System):
             rewards: the mean reward of each state, (A, S), or of each move, (A, S, D).
             reward_variance: a scalar, or of either shape.
 
+        >>> from jaxtemporal import treatment_effect
         >>> successors = [[0, 1], [0, 2], [1, 2]]
         >>> chances = [[[0.5, 0.5]] * 3, [[0.2, 0.8]] * 3]
         >>> model = Model.from_successors(successors, chances, [[0, 1, 2]] * 2)
@@ -205,82 +201,3 @@ def check_model(model: Any) -> None:
         raise ValueError("This is a stack of models. Map the call over it with jax.vmap.")
     if model.num_arms < 2:
         raise ValueError("An experiment needs at least two arms, and this model has one.")
-
-
-def arm_transitions(model: Model) -> Float[Array, "A S D"]:
-    """The transitions with their rounding removed, as every solver and the sampler use them.
-
-    An impossible move has no derivative, since opening it by ε can move a variance by √ε.
-    """
-    return _normalised_arms(model.transitions)
-
-
-_normalised_arms = jax.custom_jvp(jax.vmap(normalised))
-
-
-@_normalised_arms.defjvp
-def _normalised_arms_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    rows, totals = _normalised_arms(*primals), cell_sums(*primals)[..., None]
-    change = jnp.where(rows == 0, 0, tangents[0]) / totals
-    # A product in place of a broadcast, whose transpose is a sum that XLA does not vectorise.
-    growth = matmul(cell_sums(change)[..., None], jnp.ones_like(rows[0, :1]))
-    return rows, jnp.where(rows == 0, 0, change - rows * growth)
-
-
-def by_edge(model: Model, values: Array) -> Float[Array, "A S D"]:
-    """The model's rewards or their variances, with one entry for each edge."""
-    return jnp.broadcast_to(
-        values if values.ndim == 3 else values[..., None], model.transitions.shape
-    )
-
-
-def as_dense(model: Model) -> Model:
-    """The same model, with a slot for every state. Slots that lead to one state are merged."""
-    if not isinstance(model.pattern, Sparse):
-        return model
-    transitions = arm_transitions(model)
-    as_matrices = jax.vmap(model.pattern.as_matrix)
-    matrices = as_matrices(transitions)
-
-    def mean(values: Array) -> Array:
-        return ratio(as_matrices(transitions * values), matrices)
-
-    rewards, noise = (by_edge(model, each) for each in (model.rewards, model.reward_variance))
-    merged = mean(rewards)
-    apart = rewards - jnp.take_along_axis(merged, model.successors[None], axis=2)
-    return Model(matrices, merged, mean(noise + apart**2))
-
-
-def by_state(transitions: Array, values: Array) -> Float[Array, "A S"]:
-    """The mean of rewards, or of their variances, over the next state."""
-    return cell_sums(transitions * values) if values.ndim == 3 else values
-
-
-def against_control(values: Float[Array, " A"]) -> Array:
-    """The entries for arms 1 and up: a scalar when there are two arms."""
-    return values[1] if len(values) == 2 else values[1:]
-
-
-def solve_arms(model: Model, guesses: Array | None = None) -> tuple[PoissonSolution, Array]:
-    """Each arm's solution, as `solve_chain` gives it, and the effects against arm 0."""
-    arms = arm_transitions(model), model.rewards, model.reward_variance, guesses
-    solution, offset = each_chain(
-        model.pattern, functools.partial(solve_chain, model.pattern), *arms
-    )
-    return solution, against_control((offset - offset[0]) + (solution.gain - solution.gain[0]))
-
-
-def treatment_effect(model: Model) -> Array:
-    """The long-run reward of each arm less that of arm 0: a scalar when there are two arms."""
-    check_model(model)
-    effect, statuses = _treatment_effect(model)
-    raise_on_failure(statuses, "Arm")
-    return effect
-
-
-@jit_solver
-def _treatment_effect(model: Model) -> tuple[Array, Array]:
-    solution, effect = solve_arms(model)
-    # Gains need only the stationary laws, which rounding does not spoil.
-    statuses = jnp.where(solution.status == Status.IMPRECISE, 0, solution.status)
-    return nan_on_failure(first_failure(*statuses), effect), statuses

@@ -9,9 +9,10 @@ from jaxtyping import Array, ArrayLike, Float
 
 from .._arrays import add_up, as_scalar
 from .._status import Status, first_failure, is_eager, require
+from ..markov._arms import arm_transitions, by_state
 from ..markov._lanes import cell_sums
-from ..markov._model import Model, arm_transitions, by_state
-from ..markov._poisson import PoissonSolution
+from ..markov._model import Model
+from ..markov._solution import PoissonSolution
 
 CAP, BUDGET = range(2)
 

@@ -19,8 +19,9 @@ from .._arrays import matmul
 from .._compiling import jit_solver
 from .._display import Printable
 from .._status import Status, first_failure, nan_on_failure, raise_on_failure, require
+from ..markov._arms import arm_transitions, by_edge
 from ..markov._lanes import cell_sums
-from ..markov._model import Model, arm_transitions, by_edge, check_model
+from ..markov._model import Model, check_model
 from ..markov._pattern import Pattern
 from ..markov._solving import solve
 from ._variance import mixed_chain

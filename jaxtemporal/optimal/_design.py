@@ -16,7 +16,8 @@ from .._status import (
     raise_on_failure,
     require,
 )
-from ..markov._model import Model, check_model, solve_arms
+from ..markov._arms import solve_arms
+from ..markov._model import Model, check_model
 from ._constraints import (
     Constraints,
     as_limits,

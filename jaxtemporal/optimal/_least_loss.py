@@ -11,7 +11,8 @@ from jaxtyping import Array, Float
 
 from .._arrays import matmul
 from .._compiling import jit_solver
-from ..markov._model import Model, arm_transitions, solve_arms
+from ..markov._arms import arm_transitions, solve_arms
+from ..markov._model import Model
 from ._constraints import BUDGET, CAP, Constraints, as_limits, blended, lost_rewards
 from ._control import optimal_control
 

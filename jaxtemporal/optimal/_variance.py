@@ -18,10 +18,11 @@ from .._status import (
     raise_on_failure,
     require,
 )
+from ..markov._arms import against_control, arm_transitions, solve_arms
 from ..markov._chain import least_occupancy
-from ..markov._model import Model, System, against_control, arm_transitions, check_model, solve_arms
+from ..markov._model import Model, System, check_model
 from ..markov._pattern import Pattern
-from ..markov._poisson import PoissonSolution
+from ..markov._solution import PoissonSolution
 from ..markov._solving import solve
 from ..markov._validation import check_distributions, check_one_class, normalised, recurrent_classes
 

@@ -8,8 +8,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._arrays import add_up, look_up
 from ..designs._contract import DRAW, HOLD, has_rule
+from ..markov._arms import by_edge
 from ..markov._block import Block, latest
-from ..markov._model import Model, by_edge
+from ..markov._model import Model
 from ._lanes import Walk, decide, scatter
 from ._random import Purpose, to_normal
 from ._sampler import Coding

@@ -11,7 +11,8 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from .._arrays import ratio
-from ..markov._model import Model, by_edge
+from ..markov._arms import by_edge
+from ..markov._model import Model
 from ..markov._tally import Tally
 from ._random import Stream
 

@@ -13,7 +13,8 @@ from .._compiling import jit_solver
 from .._status import Status, first_failure, is_eager, raise_on_failure, require
 from ..designs._contract import Design, adapts, has_rule
 from ..designs._markov import Markov
-from ..markov._model import Model, System, arm_transitions, check_model
+from ..markov._arms import arm_transitions
+from ..markov._model import Model, System, check_model
 from ..markov._simulator import Simulator
 from ..markov._solving import each_chain, solve
 from ..markov._validation import check_distributions, normalised

@@ -10,7 +10,8 @@ from .._arrays import as_count
 from ..designs import Bernoulli, Design
 from ..estimators import Estimate, SampleAverage
 from ..estimators._contract import CONFIDENCE
-from ..markov._model import System, against_control
+from ..markov._arms import against_control
+from ..markov._model import System
 from ._setup import check_system
 from ._simulate import simulate
 

@@ -28,7 +28,8 @@ from ..estimators import (
     HorvitzThompson,
     SampleAverage,
 )
-from ..markov._model import Model, treatment_effect
+from ..markov._arms import treatment_effect
+from ..markov._model import Model
 from ..optimal._design import OptimalDesign, optimal_design
 from ..simulation._simulate import Runs, simulate
 from ._scores import Scores

@@ -1,6 +1,5 @@
 """The result of a sweep."""
 
-import html
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from .._display import format_table
+from .._display import format_table, html_table
 
 # Each printed column's heading and format.
 _FORMATS = {
@@ -87,13 +86,14 @@ class Table(Sequence[Any]):
         return isinstance(other, Table) and repr(self._rows) == repr(other._rows)
 
     def __repr__(self) -> str:
-        cells = format_rows(self._rows[:_MOST_ROWS_SHOWN], self._rows)
-        return format_table(cells, sum(heading in NAMES for heading in cells[0])) + self._rest("\n")
+        return format_table(*self._shown()) + self._rest("\n")
 
     def _repr_html_(self) -> str:
-        headings, *rows = format_rows(self._rows[:_MOST_ROWS_SHOWN], self._rows)
-        lines = [_html_row("th", headings), *(_html_row("td", row) for row in rows)]
-        return f"<table>{''.join(lines)}</table>{self._rest('')}"
+        return html_table(*self._shown()) + self._rest("")
+
+    def _shown(self) -> tuple[list[list[str]], int]:
+        cells = format_rows(self._rows[:_MOST_ROWS_SHOWN], self._rows)
+        return cells, sum(heading in NAMES for heading in cells[0])
 
     def _rest(self, separator: str) -> str:
         hidden = len(self) - _MOST_ROWS_SHOWN
@@ -118,7 +118,3 @@ def format_rows(shown: list[dict[str, Any]], rows: list[dict[str, Any]]) -> list
 
 def _format_cell(value: Any, style: str) -> str:
     return "-" if isinstance(value, float) and math.isnan(value) else format(value, style)
-
-
-def _html_row(tag: str, cells: list[str]) -> str:
-    return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"

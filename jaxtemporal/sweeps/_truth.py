@@ -10,7 +10,8 @@ from jaxtyping import PRNGKeyArray
 
 from .._arrays import MOST_STEPS
 from .._status import SolveError
-from ..markov._model import Model, System, treatment_effect
+from ..markov._arms import treatment_effect
+from ..markov._model import Model, System
 from ..optimal._design import optimal_design
 from ..simulation._truth import simulated_effect
 

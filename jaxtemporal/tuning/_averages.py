@@ -14,7 +14,8 @@ from jaxtyping import Array
 
 from .._arrays import greatest_in_batch, matmul, ratio
 from .._status import Status, first_failure, require
-from ..markov._model import Model, arm_transitions, by_edge, by_state
+from ..markov._arms import arm_transitions, by_edge, by_state
+from ..markov._model import Model
 from ..optimal._variance import mixed_chain
 from ._powers import iterate
 from ._schedule import Average, Schedule, for_powers, remembering

@@ -23,7 +23,8 @@ from ..designs import Online, OnlineRegenerative, Oracle
 from ..designs._contract import Design
 from ..estimators import MLE, DifferencesInQ, Estimator
 from ..estimators._contract import check_estimator
-from ..markov._model import Model, check_model, solve_arms
+from ..markov._arms import solve_arms
+from ..markov._model import Model, check_model
 from ..markov._validation import normalised
 from ..optimal._variance import normalised_policy
 from ..simulation._coverage import check_coverage

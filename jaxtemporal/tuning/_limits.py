@@ -6,8 +6,9 @@ from jaxtyping import Array, Float
 
 from .._arrays import add_up, matmul, ratio
 from .._status import Status, first_failure, require
+from ..markov._arms import against_control, arm_transitions, by_edge
 from ..markov._lanes import cell_sums
-from ..markov._model import Model, against_control, arm_transitions, by_edge
+from ..markov._model import Model
 from ..markov._solving import solve
 from ..optimal._variance import mixed_chain
 

@@ -15,7 +15,8 @@ from .._arrays import MOST_STEPS, as_count
 from .._status import is_eager
 from ..designs import Design
 from ..estimators import MLE, Estimator
-from ..markov._model import Model, by_edge, check_model
+from ..markov._arms import by_edge
+from ..markov._model import Model, check_model
 from ._exact import exact_error
 from ._score import scored_mse
 

@@ -10,10 +10,11 @@ from .._arrays import matmul
 from .._status import first_failure
 from ..estimators import MLE, Estimator
 from ..estimators._differences_in_q import slopes
+from ..markov._arms import arm_transitions, by_edge
 from ..markov._dense import invert
-from ..markov._model import Model, arm_transitions, by_edge
+from ..markov._model import Model
 from ..markov._pattern import DENSE
-from ..markov._poisson import PoissonSolution
+from ..markov._solution import PoissonSolution
 from ..optimal._variance import effect_variances, markov_occupancy, mixed_chain, reach_status
 from ._powers import chained, repeat, visits
 from ._schedule import Schedule, for_powers, remembering

@@ -16,7 +16,8 @@ from ..designs import Design
 from ..estimators import MLE, CycleAverage, Estimator, TallyEstimator
 from ..estimators._contract import CONFIDENCE
 from ..estimators._student import student_quantile
-from ..markov._model import Model, treatment_effect
+from ..markov._arms import treatment_effect
+from ..markov._model import Model
 from ..simulation._setup import stationary_laws
 from ..simulation._simulate import Runs, simulate
 from ._exact import ExactError, error_and_schedule

@@ -17,7 +17,8 @@ from .._display import format_numbers
 from .._status import is_eager
 from ..designs import Design
 from ..estimators import Estimator
-from ..markov._model import Model, treatment_effect
+from ..markov._arms import treatment_effect
+from ..markov._model import Model
 from ._outlook import outlook
 
 _MOST_SIMULATED_STEPS = 20_000_000

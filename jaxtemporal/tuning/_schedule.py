@@ -16,7 +16,8 @@ from ..designs._oracle import Steered
 from ..designs._planning import known_model
 from ..designs._regenerative import Cycling
 from ..estimators import CycleAverage, Estimator, HorvitzThompson, SampleAverage
-from ..markov._model import Model, against_control, as_dense
+from ..markov._arms import against_control, as_dense
+from ..markov._model import Model
 from ..optimal._design import optimal_design
 from ..simulation._setup import Plan, make_plan
 

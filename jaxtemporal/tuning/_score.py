@@ -14,8 +14,9 @@ from jaxtyping import Array, Float
 from .._status import is_eager, no_derivative
 from ..designs import Design, Markov, Switchback
 from ..estimators import CycleAverage, Estimator, RunShape, SampleAverage, TallyEstimator
+from ..markov._arms import treatment_effect
 from ..markov._block import Block
-from ..markov._model import Model, treatment_effect
+from ..markov._model import Model
 from ..optimal._variance import normalised_policy
 from ..simulation._setup import make_plan
 from ..simulation._simulate import simulate

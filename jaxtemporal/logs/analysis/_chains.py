@@ -16,8 +16,8 @@ from ..._arrays import matmul, ratio
 from ..._compiling import jit_solver
 from ...estimators._differences_in_q import slopes
 from ...estimators._mle import gains
+from ...markov._arms import by_state
 from ...markov._fit import DEFAULT_PRIOR, fit
-from ...markov._model import by_state
 from ...markov._tally import Tally
 from ._assignment import Assignment
 from ._levels import Contrasts, Levels, levels_of

@@ -11,7 +11,7 @@ from ..._display import format_numbers, format_table
 from ...estimators._contract import CONFIDENCE, Estimate
 from ...estimators._mle import gains
 from ...markov._fit import DEFAULT_PRIOR, fit
-from ...markov._poisson import PoissonSolution
+from ...markov._solution import PoissonSolution
 from ...markov._tally import Tally
 from ._history import BLOCK_STEPS, History
 from ._sequence import MEMORIES, batch_error, memory, sequence_width, student_width

@@ -6,8 +6,8 @@ from jaxtyping import Array, Float
 
 from ..._arrays import einsum, ratio
 from ...estimators._contract import CONFIDENCE
-from ...markov._model import against_control
-from ...markov._poisson import PoissonSolution
+from ...markov._arms import against_control
+from ...markov._solution import PoissonSolution
 from ._history import Batch
 
 _TIGHTEST_AT = 20_000

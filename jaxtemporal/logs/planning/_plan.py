@@ -9,7 +9,7 @@ import numpy as np
 
 from ..._arrays import MOST_STEPS, as_seed
 from ...designs import Markov, Oracle, Switchback
-from ...markov._model import treatment_effect
+from ...markov._arms import treatment_effect
 from .._bins import Bins
 from .._clock import Duration
 from .._document import describe_log, number

@@ -5,8 +5,9 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
+from ...markov._arms import treatment_effect
 from ...markov._fit import fit
-from ...markov._model import Model, treatment_effect
+from ...markov._model import Model
 from ...markov._pattern import DENSE
 from ...markov._poisson import solve_poisson
 from ...markov._tally import Tally
