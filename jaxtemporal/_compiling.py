@@ -19,7 +19,8 @@ Tree = TypeVar("Tree")
 _WIDE = {"xla_cpu_prefer_vector_width": 512}
 # XLA would share out any look-up in a large table among its threads, at ten times the cost.
 _ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-_SOON = {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True}
+# A lower level of optimisation would be sooner still, but LLVM aborts on some kernels with it.
+_SOON = {"xla_llvm_disable_expensive_passes": True}
 if jax.__version_info__ < (0, 11):
     _SOON["xla_cpu_use_fusion_emitters"] = False
 

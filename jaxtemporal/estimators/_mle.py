@@ -58,7 +58,8 @@ def gains(model: Model, counts: Array, prior: Array | float) -> tuple[Estimate, 
     visits = counts.astype(model.transitions.dtype)
     arms, effect = solve_arms(model, guesses=visits.argmax(axis=1))
     error = jnp.sqrt(effect_variances(arms, jnp.maximum(visits, 1)))
-    solved = (arms.status != Status.SEVERAL_CLASSES).all() & jnp.isfinite(error).all()
+    has_law = (arms.status == Status.OK) | (arms.status == Status.IMPRECISE)
+    solved = has_law.all() & jnp.isfinite(error).all()
     status = first_failure(
         require((arms.status != Status.INVALID_INPUT).all(), Status.INVALID_INPUT),
         require(

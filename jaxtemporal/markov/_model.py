@@ -12,7 +12,14 @@ from .._display import Printable
 from .._status import is_eager
 from ._pattern import DENSE, Pattern, Sparse
 from ._validation import check_chains, check_size
-from .sparse._building import from_phases, from_scipy, from_successors, holds_scipy, on_edges
+from .sparse._building import (
+    by_state_or_edge,
+    from_phases,
+    from_scipy,
+    from_successors,
+    holds_scipy,
+    is_scipy,
+)
 
 
 class System(Printable):
@@ -63,6 +70,8 @@ class Model(System):
             pattern, transitions, rewards, reward_variance = _read_scipy(
                 transitions, rewards, reward_variance
             )
+        elif holds_scipy(rewards) or holds_scipy(reward_variance):
+            raise TypeError("Rewards may be SciPy's matrices only if the transitions are too.")
         dtype = float_dtype(transitions, rewards)
         transitions = as_numbers(transitions, "transitions")
         rewards = as_rewards(rewards, dtype)
@@ -155,17 +164,17 @@ def _read_scipy(matrices: Any, rewards: Any, noise: Any) -> tuple:
     matrices = list(matrices)
     pattern, transitions = from_scipy(matrices, float_dtype(*matrices))
 
-    def by_state_or_edge(values: Any, name: str) -> Any:
-        if holds_scipy(values) or as_numbers(values, name).ndim == 3:
-            return np.stack([on_edges(pattern, each, name) for each in values])
-        return values
+    def each_arm(values: Any, name: str) -> Any:
+        if not holds_scipy(values) and as_numbers(values, name).ndim == 0:
+            return values
+        if is_scipy(values) or len(values) != len(matrices):
+            raise ValueError(
+                f"{name} must have a row or a matrix for each of {len(matrices)} arms."
+            )
+        arms = [by_state_or_edge(pattern, each, name) for each in values]
+        return np.stack(arms) if is_eager(arms) else jnp.stack(arms)
 
-    return (
-        pattern,
-        transitions,
-        by_state_or_edge(rewards, "rewards"),
-        by_state_or_edge(noise, "reward_variance"),
-    )
+    return pattern, transitions, each_arm(rewards, "rewards"), each_arm(noise, "reward_variance")
 
 
 def _check_shapes(pattern: Pattern, transitions: tuple, rewards: tuple, noise: tuple) -> None:

@@ -17,7 +17,7 @@ from ._lanes import row_sums, vecmat
 from ._pattern import DENSE, Pattern
 from ._solution import PoissonSolution, solve_chain
 from ._validation import check_chains, check_size, normalised
-from .sparse._building import from_scipy, is_scipy, on_edges
+from .sparse._building import by_state_or_edge, from_scipy, holds_scipy, is_scipy
 
 
 def solve_poisson(transitions: Any, rewards: Any, reward_variance: Any = 0.0) -> PoissonSolution:
@@ -35,6 +35,8 @@ def solve_poisson(transitions: Any, rewards: Any, reward_variance: Any = 0.0) ->
     dtype = float_dtype(transitions, rewards)
     if is_scipy(transitions):
         return _solve_sparse(transitions, rewards, reward_variance, dtype)
+    if any(map(holds_scipy, (transitions, rewards, reward_variance))):
+        raise TypeError("With SciPy's matrices, transitions must be one such matrix, not a batch.")
     matrices = _as_matrices(transitions, dtype)
     arrays = (
         matrices,
@@ -90,18 +92,11 @@ _solve_one = jit_loop(solve_whole)
 def _solve_sparse(matrix: Any, rewards: Any, noise: Any, dtype: np.dtype) -> PoissonSolution:
     pattern, (transitions,) = from_scipy([matrix], dtype)
 
-    def by_state_or_edge(values: Any, name: str) -> Any:
-        if is_scipy(values) or np.ndim(values) == 2:
-            return on_edges(pattern, values, name)
-        if np.shape(values) not in ((), matrix.shape[:1]):
-            allowed = f"{matrix.shape[:1]} or {matrix.shape}"
-            raise ValueError(f"{name} must have shape {allowed}, not {np.shape(values)}.")
-        return values
-
+    noise = by_state_or_edge(pattern, noise, "reward_variance")
     arrays = (
         transitions,
-        as_rewards(by_state_or_edge(rewards, "rewards"), dtype),
-        _per_chain(by_state_or_edge(noise, "reward_variance"), "reward_variance", transitions),
+        as_rewards(by_state_or_edge(pattern, rewards, "rewards"), dtype),
+        _per_chain(noise, "reward_variance", transitions),
     )
     solution = _solve_one(pattern, *arrays)
     _explain_failure(solution.status, pattern, *arrays)

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from .._arrays import as_count, check_fields, float_dtype
+from .._arrays import as_count, float_dtype
 from .._status import is_eager
 from ._model import System
 from ._pattern import DENSE, MOST_DENSE_STATES, Pattern
+from ._traced import Traced
 
 _MOST_ARMS = 1024
 
@@ -21,6 +22,9 @@ class Simulator(System):
     """Your own system, for `simulate`, `sweep` and `sample_path`. Both functions are pure JAX.
 
     The observation need not be Markov. Designs and estimators see it as the state.
+
+    The functions are fixed as they are now. New arrays in them never compile anew, and nor do the
+    floats of an Equinox module or a `jax.tree_util.Partial`.
 
     Args:
         step: `step(key, state, arm)` gives the next state and a reward. A state is any pytree.
@@ -37,10 +41,10 @@ class Simulator(System):
     Simulator(2 arms, 11 observations)
     """
 
-    step: Callable[[PRNGKeyArray, Any, Array], tuple[Any, Array]]
-    observe: Callable[[Any], Array]
+    step: Traced
+    observe: Traced
     initial: Any
-    warm_up: Any
+    warm_up: Array
     num_states: int = eqx.field(static=True)
     num_arms: int = eqx.field(static=True)
     dtype: np.dtype = eqx.field(static=True)
@@ -55,14 +59,16 @@ class Simulator(System):
         num_arms: int = 2,
         warm_up: int = 1000,
     ) -> None:
-        self.step, self.observe = _as_tree(step, "step"), _as_tree(observe, "observe")
+        if not (callable(step) and callable(observe)):
+            raise TypeError(f"step and observe must be functions, not {step!r} and {observe!r}.")
         self.num_states = as_count(num_states, "num_states", most=MOST_DENSE_STATES)
         self.num_arms = as_count(num_arms, "num_arms", 2, _MOST_ARMS)
-        self.warm_up = as_count(warm_up, "warm_up", least=0)
-        self.initial, reward = _checked_step(self.step, initial)
+        self.warm_up = jnp.int32(as_count(warm_up, "warm_up", least=0))
+        self.initial, reward = _checked_step(step, initial)
         self.dtype = float_dtype(reward)
-        check_fields(self)
-        first = jax.eval_shape(self.observe, self.initial)
+        self.step = Traced(step, *_inputs(self.initial))
+        self.observe = Traced(observe, self.initial)
+        first = jax.eval_shape(lambda: self.observe(self.initial))
         if getattr(first, "shape", None) != () or first.dtype.kind not in "iub":
             raise TypeError(f"observe must return one integer, not {_describe(first)}.")
 
@@ -76,11 +82,8 @@ class Simulator(System):
         return f"Simulator({self.num_arms} arms, {self.num_states} observations)"
 
 
-def _as_tree(function: Any, name: str) -> Any:
-    """A function that is a pytree already keeps its numbers as leaves, which never recompile."""
-    if not callable(function):
-        raise TypeError(f"{name} must be a function, not {function!r}.")
-    return jax.tree_util.Partial(function) if jax.tree_util.all_leaves([function]) else function
+def _inputs(state: Any) -> tuple[PRNGKeyArray, Any, Array]:
+    return jax.random.key(0, impl="threefry2x32"), state, jnp.int32(0)
 
 
 def _checked_step(step: Any, initial: Any) -> tuple[Any, Any]:
@@ -100,7 +103,7 @@ def _checked_step(step: Any, initial: Any) -> tuple[Any, Any]:
 
 
 def _form_of_step(step: Any, state: Any) -> tuple[Any, Any]:
-    result = jax.eval_shape(step, jax.random.key(0), state, jnp.int32(0))
+    result = jax.eval_shape(lambda inputs: step(*inputs), _inputs(state))
     if type(result) not in (tuple, list) or len(result) != 2:
         raise TypeError(f"step must return a pair (next state, reward), not {_describe(result)}.")
     before, after = (

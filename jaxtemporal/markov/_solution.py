@@ -1,6 +1,5 @@
 """One chain's solution of Poisson's equation, its variances, and whether rounding spoilt them."""
 
-
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int

@@ -36,7 +36,9 @@ def _exercise(parts: list[Any], shape: RunShape) -> list[Any]:
 
     def exercise(part: Any) -> Any:
         if isinstance(part, Simulator):
-            state, reward = part.step(jax.random.key(0), part.initial, block.arm[0])
+            state, reward = part.step(
+                jax.random.key(0, impl="threefry2x32"), part.initial, block.arm[0]
+            )
             return state, reward, part.observe(state)
         if isinstance(part, Estimator):
             return part.finish(part.update(part.init(shape), block))

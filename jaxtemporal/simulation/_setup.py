@@ -57,6 +57,8 @@ class Setup(NamedTuple):
 def check_system(system: Any) -> None:
     if not isinstance(system, Simulator):
         check_model(system)
+    elif system.warm_up.ndim:
+        raise ValueError("This is a stack of simulators. Map the call over it with jax.vmap.")
 
 
 def check_key(key: Any) -> None:

@@ -41,8 +41,11 @@ def simulated_effect(
         simulate(key, model, _Alone(arm), level, steps=steps, replications=replications)
         for arm in range(model.num_arms)
     ]
-    levels = jnp.stack([each.estimate.reshape(replications, -1)[:, 0] for each in runs])
-    effects = against_control(levels - levels[:1])
+    excesses, origins = (
+        jnp.stack([getattr(each, name).reshape(replications, -1)[:, 0] for each in runs])
+        for name in ("estimate", "standard_error")
+    )
+    effects = against_control((origins - origins[:1]) + (excesses - excesses[:1]))
     return Estimate.with_interval(
         effects.mean(axis=-1),
         effects.std(axis=-1, ddof=1) / float(np.sqrt(replications)),
@@ -62,10 +65,10 @@ class _Alone(Design):
 
 
 class _Level(SampleAverage):
-    """The mean of all rewards kept, in the shape of an effect."""
+    """The mean reward, split over an estimate's two fields, so that an offset costs no digits."""
 
     def finish(self, accumulator: Any) -> Estimate:
         counts, totals = accumulator.batches.sums
-        level = accumulator.origin + totals.sum() / counts.astype(totals.dtype).sum()
-        levels = against_control(jnp.full(totals.shape[1], level))
-        return Estimate.with_interval(levels, jnp.zeros_like(levels))
+        parts = totals.sum() / counts.astype(totals.dtype).sum(), accumulator.origin
+        excess, origin = (against_control(jnp.full(totals.shape[1], part)) for part in parts)
+        return Estimate.with_interval(excess, origin)

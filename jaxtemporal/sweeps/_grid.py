@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import inspect
 import math
+import operator
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ import numpy as np
 from .._arrays import as_count
 from ..designs._contract import Design
 from ..markov._model import Model, System
+from ..markov._simulator import Simulator
 from ..optimal._constraints import Constraints
 from ..simulation._setup import Plan, as_law, make_plan
 
@@ -33,10 +35,13 @@ class Simulation(NamedTuple):
 
 def named(things: Any, kind: type, plural: str) -> dict[Hashable, Any]:
     """One thing, several, or a dict of them, as a dict. A stack of models counts as several."""
-    if isinstance(things, Model) and things.transitions.ndim == 4:
-        things = [
-            jax.tree.map(lambda leaf, i=i: leaf[i], things) for i in range(len(things.rewards))
-        ]
+    if isinstance(things, Model | Simulator):
+        stack = things.transitions.shape[:-3] if isinstance(things, Model) else things.warm_up.shape
+        things = (
+            [jax.tree.map(operator.itemgetter(at), things) for at in np.ndindex(stack)]
+            if stack
+            else things
+        )
     if not isinstance(things, Mapping):
         several = isinstance(things, Iterable) and not isinstance(things, kind | str)
         listed = list(things) if several else [things]

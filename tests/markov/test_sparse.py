@@ -75,6 +75,16 @@ def test_a_chain_with_no_structure_is_solved_by_iteration():
     assert solution.residual < 1e-14
 
 
+def test_iteration_keeps_the_many_rare_states_beside_a_hub(float32):
+    successors = np.column_stack([tangle(5000), np.zeros(5000, int)])
+    matrix = as_scipy(successors, np.tile([0.04] * 5 + [0.8], (5000, 1)))
+    law = np.full(5000, 1 / 5000)
+    for _ in range(50):
+        law = law @ matrix
+    rare = law < np.quantile(law, 0.9)
+    assert_allclose(jt.solve_poisson(matrix, rare).gain, law @ rare, atol=1e-6)
+
+
 def test_the_rental_market_whose_law_spans_more_than_any_float(float32):
     model, coin = models.rental(5000), designs.Bernoulli()
     effect = jt.treatment_effect(model)

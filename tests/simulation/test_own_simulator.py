@@ -1,9 +1,10 @@
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from support import KEY, assert_between, assert_mean, covers
+from support import KEY, assert_between, assert_mean, covers, no_compilation
 
 import jaxtemporal as jt
 from jaxtemporal.designs import DRAW, HOLD, Bernoulli, Online, Oracle, Switchback
@@ -69,6 +70,44 @@ def test_cheaper_rides_lose_money_that_a_coin_says_they_gain():
     city = jt.models.ride_hailing()
     table = jt.sweep(KEY, city, Bernoulli(), SampleAverage(), steps=5000, replications=64)
     assert table[0]["effect"] < -0.02 and table[0]["effect"] + table[0]["bias"] > 0.02
+
+
+class Shifted(eqx.Module):
+    lift: float
+    size: int = 3
+    summary: object = jnp.mean
+
+    def __call__(self, key, state, arm):
+        noise = self.summary(jax.random.normal(key, (self.size,)))
+        return state, 1e5 + (self.lift * arm.astype(float) + noise)
+
+
+def lifted(step):
+    return jt.Simulator(step, lambda state: 0, 0, num_states=1)
+
+
+def effect_of(step):
+    return jt.simulated_effect(KEY, lifted(step), steps=10_000, replications=2).estimate
+
+
+def test_new_numbers_are_seen_wherever_a_step_keeps_them():
+    settings = {}
+
+    def reading(key, state, arm):
+        return state, settings["lift"] * arm.astype(float)
+
+    for settings["lift"] in 0.25, 0.5:
+        assert effect_of(reading) == settings["lift"]
+    # Rewards are rounded to 0.008, which the mean of 9,000 evens out to 5e-5.
+    assert_allclose(effect_of(Shifted(0.01)), 0.01, atol=2e-4)
+    with no_compilation():
+        assert_allclose(effect_of(Shifted(0.02)), 0.02, atol=2e-4)
+
+
+def test_a_stack_whose_step_closes_over_a_traced_number():
+    stack = jax.vmap(lambda x: lifted(lambda key, state, arm: (state, x * arm.astype(float))))
+    table = jt.sweep(KEY, stack(jnp.array([1.0, 2.0])), Bernoulli(), SampleAverage(), steps=100)
+    assert_allclose([table["effect"], table["bias"]], [[1, 2], [0, 0]], atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -110,13 +110,17 @@ def from_scipy(matrices: Sequence[Any], dtype: np.dtype) -> tuple[Sparse, np.nda
     return pattern, transitions
 
 
-def on_edges(pattern: Sparse, matrix: Any, name: str) -> np.ndarray:
-    """An (S, S) matrix's entry for each edge."""
-    successors, rows = pattern.graph.successors, _as_rows(matrix, name)
-    if rows.shape != (expected := (len(successors),) * 2):
-        raise ValueError(f"A matrix of {name} must have shape {expected}, not {rows.shape}.")
-    sources = np.arange(len(successors)).repeat(successors.shape[1])
-    return np.asarray(rows[sources, successors.ravel()]).reshape(successors.shape)
+def by_state_or_edge(pattern: Sparse, values: Any, name: str) -> Any:
+    """One arm's values. An (S, S) matrix gives its entry for each edge."""
+    successors, states = pattern.graph.successors, len(pattern.graph.successors)
+    values = _as_rows(values, name) if is_scipy(values) else as_numbers(values, name)
+    if values.shape in ((), (states,)):
+        return values
+    if values.shape != (states, states):
+        allowed = f"{(states,)} or {(states, states)}"
+        raise ValueError(f"A chain's {name} must have shape {allowed}, not {values.shape}.")
+    sources = np.arange(states).repeat(successors.shape[1])
+    return values[sources, successors.ravel()].reshape(successors.shape)
 
 
 def _as_rows(matrix: Any, name: str) -> Any:

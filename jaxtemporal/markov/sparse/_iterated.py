@@ -1,9 +1,10 @@
 """A sparse chain with no small separators, solved by iteration.
 
-Such a chain nearly always mixes quickly. Then A = I − P + 1uᵀ, with u uniform, is well conditioned;
-π solves πA = u, and A⁻¹ solves Poisson's equation. A chance below the largest's rounding is lost.
+Such a chain nearly always mixes quickly. Then A = I − P + 1uᵀ, for any law u, is well conditioned;
+π solves πA = u, and A⁻¹ solves Poisson's equation. A chance below the mean one's rounding is lost.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from jax.scipy.sparse.linalg import bicgstab
 from jaxtyping import Array, Float
 
 from ..._arrays import constant, matmul, ratio
-from ..._status import Status, first_failure, require
+from ..._status import Status, require
 from .._chain import ACCURACY, Chain
 from .._lanes import one_hot
 from .._pattern import Sparse
@@ -33,10 +34,10 @@ class Iterated(Chain):
     growth: Float[Array, ""]
 
     def potential(self, excess: Array) -> Array:
-        return _solve(_from_right(self.pattern, self.transitions), excess)
+        return _solve(_from_right(self.pattern, self.transitions), excess, jnp.max, jnp.mean)
 
     def law_shift(self, flows: Array) -> Array:
-        return _solve(_from_left(self.pattern, self.transitions), flows)
+        return _solve(_from_left(self.pattern, self.transitions), flows, jnp.mean, jnp.max)
 
     def times_to_root(self) -> Array:
         share = matmul(self.at_root, self.stationary)
@@ -53,25 +54,23 @@ class Iterated(Chain):
 
 
 def iterate(pattern: Sparse, transitions: Array) -> Iterated:
-    law = _solve(_from_left(pattern, transitions), jnp.ones_like(transitions[:, 0]))
+    law = _solve(_from_left(pattern, transitions), _hubs(pattern, transitions), jnp.mean, jnp.max)
     law = jnp.where(law < _resolution(law), 0, law)
     operator = _from_right(pattern, lax.stop_gradient(transitions))
 
     def amplify(_: Array, probe: Array) -> Array:
-        return _refine(operator, probe / abs(probe).max())
+        return _refine(operator, probe / abs(probe).max(), jnp.max)
 
     # The first solve turns noise towards the slowest mode, and the second measures that.
     growth = abs(lax.fori_loop(0, 2, amplify, _noise(law))).max()
-    status = first_failure(
-        require(jnp.isfinite(law.sum() + growth), Status.NOT_CONVERGED),
-        require(jnp.finfo(law.dtype).eps * growth <= ACCURACY, Status.SEVERAL_CLASSES),
-    )
+    sound = jnp.isfinite(law.sum()) & (jnp.finfo(law.dtype).eps * growth <= ACCURACY)
+    status = require(sound, Status.NOT_CONVERGED)
     at_root = one_hot(law.argmax(), len(law)).astype(law.dtype)
     return Iterated(at_root, law / law.sum(), status, pattern, transitions, growth)
 
 
 def _resolution(law: Array) -> Array:
-    return _ROUNDINGS * jnp.finfo(law.dtype).eps * law.max()
+    return _ROUNDINGS * jnp.finfo(law.dtype).eps * law.mean()
 
 
 def _from_right(pattern: Sparse, transitions: Array) -> Operator:
@@ -79,14 +78,23 @@ def _from_right(pattern: Sparse, transitions: Array) -> Operator:
 
 
 def _from_left(pattern: Sparse, transitions: Array) -> Operator:
-    return lambda law: law - pattern.onward(law, transitions) + law.mean()
+    hubs = _hubs(pattern, transitions)
+    return lambda law: law - pattern.onward(law, transitions) + law.mean() * hubs
 
 
-def _solve(operator: Operator, target: Array) -> Array:
-    return lax.custom_linear_solve(operator, target, _refine, _refine)
+def _hubs(pattern: Sparse, transitions: Array) -> Array:
+    """u, with a mean of one. It puts back what rounding loses, which is mostly where moves meet."""
+    weights = lax.stop_gradient(pattern.inflow(transitions)) ** 2
+    return weights / weights.mean()
 
 
-def _refine(operator: Operator, target: Array) -> Array:
+def _solve(operator: Operator, target: Array, *norms: Operator) -> Array:
+    """A law's errors add up, and a potential's do not, so the transpose has a norm of its own."""
+    solvers = (functools.partial(_refine, norm=norm) for norm in norms)
+    return lax.custom_linear_solve(operator, target, *solvers)
+
+
+def _refine(operator: Operator, target: Array, norm: Operator) -> Array:
     """BiCGSTAB, restarted on the true residual. The answer is NaN unless that falls to rounding."""
     eps = float(jnp.finfo(target.dtype).eps)
 
@@ -102,14 +110,15 @@ def _refine(operator: Operator, target: Array) -> Array:
         return found, target - operator(found), rounds + 1
 
     def error(found: Array, residual: Array) -> Array:
-        return ratio(abs(residual).max(), abs(found).max() + abs(target).max()) / eps
+        return ratio(norm(abs(residual)), norm(abs(found)) + norm(abs(target))) / eps
 
     found, residual, _ = lax.while_loop(
         lambda carry: (error(*carry[:2]) > _ROUNDINGS) & (carry[2] < _MOST_ROUNDS),
         improve,
         (jnp.zeros_like(target), target, jnp.int32(0)),
     )
-    return jnp.where(error(found, residual) <= _ROUNDINGS**2, found, jnp.nan)
+    # The sum into a state that thousands lead to has more roundings than that.
+    return jnp.where(error(found, residual) <= eps**-0.3, found, jnp.nan)
 
 
 def _noise(like: Array) -> Array:
