@@ -1,9 +1,11 @@
 """`jit`, with the compiler settings that suit each kind of program on a CPU.
 
-JAX takes such settings only outside all transforms. Inside one, the user's own apply.
+JAX takes such settings only outside all transforms. Inside one, the user's own apply, as do any
+in `XLA_FLAGS`.
 """
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -19,8 +21,8 @@ Tree = TypeVar("Tree")
 _WIDE = {"xla_cpu_prefer_vector_width": 512}
 # XLA would share out any look-up in a large table among its threads, at ten times the cost.
 _ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-# A lower level of optimisation would be sooner still, but LLVM aborts on some kernels with it.
-_SOON = {"xla_llvm_disable_expensive_passes": True}
+# Level 1 would be sooner still, but LLVM aborts on some kernels with it.
+_SOON = {"xla_backend_optimization_level": 2, "xla_llvm_disable_expensive_passes": True}
 if jax.__version_info__ < (0, 11):
     _SOON["xla_cpu_use_fusion_emitters"] = False
 
@@ -28,7 +30,7 @@ if jax.__version_info__ < (0, 11):
 def jit_solver(
     function: Callable[..., Tree], *, one_core: bool = False, **options: Any
 ) -> Callable[..., Tree]:
-    """For hundreds of small kernels, which then compile in half the time and run no slower."""
+    """For hundreds of small kernels, which then compile much sooner and run no slower."""
     return _jit(function, _WIDE | _SOON | (_ONE_CORE if one_core else {}), options)
 
 
@@ -40,6 +42,8 @@ def jit_loop(
 
 
 def _jit(function: Callable[..., Tree], settings: dict, options: dict) -> Callable[..., Tree]:
+    chosen_by_user = os.environ.get("XLA_FLAGS", "")
+    settings = {name: value for name, value in settings.items() if name not in chosen_by_user}
     plain = jax.jit(function, **options)
     tuned = jax.jit(function, compiler_options=settings, **options)
 

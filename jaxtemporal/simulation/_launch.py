@@ -1,6 +1,7 @@
 """Run the driver on every device and core of this host, or inside a user's own program."""
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ from ._stepping import check_faults
 from ._tile import Tile, seen_by
 
 _AXIS = "replications"
+_LOCK = threading.Lock()
 
 
 class Outcome(NamedTuple):
@@ -52,7 +54,11 @@ def launch(
     if len(devices) > 1:
         everywhere = NamedSharding(_mesh(devices), PartitionSpec())
         setup, estimators = jax.device_put((setup, estimators), everywhere)
-    compiled = functools.partial(_program, devices=devices, stacked=stack > 1)
+
+    def compiled(stage: Callable[..., Any], **static: Any) -> Callable[..., Any]:
+        # Threads that each made their own program would each compile it.
+        with _LOCK:
+            return _program(stage, devices=devices, stacked=stack > 1, **static)
 
     def by_replication(leaf: Array) -> np.ndarray:
         inner = leaf.shape[1 + (len(devices) > 1) + (stack > 1) :]
