@@ -1,11 +1,9 @@
 """`jit`, with the compiler settings that suit each kind of program on a CPU.
 
-JAX takes such settings only outside all transforms. Inside one, the user's own apply, as do any
-in `XLA_FLAGS`.
+JAX takes such settings only outside all transforms. Inside one, the user's own apply.
 """
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -42,8 +40,6 @@ def jit_loop(
 
 
 def _jit(function: Callable[..., Tree], settings: dict, options: dict) -> Callable[..., Tree]:
-    chosen_by_user = os.environ.get("XLA_FLAGS", "")
-    settings = {name: value for name, value in settings.items() if name not in chosen_by_user}
     plain = jax.jit(function, **options)
     tuned = jax.jit(function, compiler_options=settings, **options)
 

@@ -5,17 +5,26 @@ from pathlib import Path
 import jax
 import pytest
 
+from jaxtemporal import _compiling
+
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 # Set XLA_FLAGS, even to nothing, to test with the compiler as users have it, in twice the time.
-QUICK_COMPILING = [
-    "--xla_backend_optimization_level=1",
-    "--xla_llvm_disable_expensive_passes=true",
-    "--xla_cpu_parallel_codegen_split_count=1",
-    *["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11)),
-]
+QUICK_COMPILING = " ".join(
+    [
+        "--xla_backend_optimization_level=1",
+        "--xla_llvm_disable_expensive_passes=true",
+        "--xla_cpu_parallel_codegen_split_count=1",
+        "--xla_backend_extra_options=xla_cpu_disable_slp_vectorizer,xla_cpu_disable_loop_unrolling",
+        *["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11)),
+    ]
+)
+if os.environ.setdefault("XLA_FLAGS", QUICK_COMPILING) == QUICK_COMPILING:
+    # Only the simulator's stages run for long enough to repay any optimising.
+    _compiling._SOON["xla_backend_optimization_level"] = 0
+    _compiling._ONE_CORE["xla_backend_optimization_level"] = 1
 
 
 @pytest.fixture
@@ -36,9 +45,8 @@ def room_to_compile():
 def pytest_configure(config):
     """Most of the suite's time is compiling, so workers and subprocesses share one fresh cache."""
     if not hasattr(config, "workerinput"):
-        os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILING))
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         folder = tempfile.TemporaryDirectory()
         config.add_cleanup(folder.cleanup)
         os.environ["JAX_COMPILATION_CACHE_DIR"] = folder.name
-        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"

@@ -53,6 +53,11 @@ def textbook(chain, rewards):
     return law, potential, variance, fundamental
 
 
+def jit_once(function):
+    """For a program that takes far longer to compile than to run."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
+
+
 def assert_derivative(function, at, step=1e-5, tolerance=1e-6):
     """Both modes match central differences, for each array that the function returns."""
     ahead, behind = (jax.tree.leaves(function(at + change)) for change in (step, -step))
@@ -62,7 +67,7 @@ def assert_derivative(function, at, step=1e-5, tolerance=1e-6):
         values = jax.tree.leaves(function(x))
         return sum((value * weight).sum() for value, weight in zip(values, weights, strict=True))
 
-    forward, reverse = jax.jit(lambda x: (jax.jacfwd(function)(x), jax.grad(weighted)(x)))(at)
+    forward, reverse = jit_once(lambda x: (jax.jacfwd(function)(x), jax.grad(weighted)(x)))(at)
     slopes = [(a - b) / (2 * step) for a, b in zip(ahead, behind, strict=True)]
     for found, slope in zip(jax.tree.leaves(forward), slopes, strict=True):
         np.testing.assert_allclose(found, slope, rtol=0, atol=tolerance * abs(slope).max() + 1e-10)

@@ -27,12 +27,16 @@ def test_a_built_in_model_with_a_table_and_a_plot(tmp_path, capsys):
 
 
 def test_a_model_file(tmp_path, capsys):
-    model = {"transitions": [[[1]], [[1]]], "rewards": [[1], [3]], "reward_variance": 1}
+    model = {
+        "transitions": [[[0.5] * 2] * 2] * 2,
+        "rewards": [[1, 1], [3, 3]],
+        "reward_variance": 1,
+    }
     (tmp_path / "model.json").write_text(json.dumps(model))
     assert main(["compare", str(tmp_path / "model.json"), *QUICK[:-1]]) == 0
     printed = capsys.readouterr().out
     assert "True effect: 2\nLeast variance: V* = 4 " in printed
-    # With one state and no carryover every method is right, so all have a row with no failure.
+    # With no carryover every method is right, so all have a row with no failure.
     for name in "online, MLE", "regenerative", "online regenerative", "coin, diff", "optimal sw":
         assert any(line.startswith(name) and line.endswith(" 0") for line in printed.splitlines())
 

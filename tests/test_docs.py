@@ -34,7 +34,7 @@ def test_commands_run_and_print_what_is_shown(page, tmp_path, monkeypatch, capsy
     for name, value in re.findall(r'^(\w+)="(.*)"$', script, re.MULTILINE):
         script = script.replace(f"${name}", value)
     for line in re.findall(r"^(?:.venv/bin/)?jaxtemporal ([^#\n]*)", script, re.MULTILINE):
-        briefly = " --quick --replications 200" * line.startswith("compare")
+        briefly = " --quick --replications 200 --steps 1e4" * line.startswith("compare")
         assert main((line + briefly).split()) == 0
     printed = capsys.readouterr().out
     shown = "".join(code_blocks(page, "text")).splitlines() if page == "README.md" else []

@@ -35,6 +35,7 @@ def sample_path(
 ) -> Path:
     """Every step of one run: the states and arms of replication 0 in `simulate` with this key.
 
+    >>> import jax
     >>> from jaxtemporal import designs, models
     >>> design = designs.Switchback(3, "alternating")
     >>> sample_path(jax.random.key(0), models.ring(5), design, steps=6, start=0).states.tolist()

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from support import assert_derivative, dense_chains, sparse_chain
+from support import assert_derivative, dense_chains, jit_once, sparse_chain
 
 import jaxtemporal as jt
 from jaxtemporal import models
@@ -54,7 +54,7 @@ def test_second_derivatives():
 
         return jax.jacfwd(value)(q)
 
-    curvature = jax.jit(lambda q: jax.jvp(slope, (q,), (1.0,)))
+    curvature = jit_once(lambda q: jax.jvp(slope, (q,), (1.0,)))
     ahead, behind = curvature(0.30001)[0], curvature(0.29999)[0]
     assert_allclose(curvature(0.3)[1], (ahead - behind) / 2e-5, rtol=1e-5)
 
@@ -70,6 +70,6 @@ def test_sparse_models_have_finite_gradients_that_keep_their_zeros():
         squares = (best.kappa**2 + best.probabilities**2).sum()
         return squares + best.variance + jt.treatment_effect(model)
 
-    slopes = jax.jit(jax.vmap(jax.grad(everything, (0, 1))))(transitions, rewards)
+    slopes = jit_once(jax.vmap(jax.grad(everything, (0, 1))))(transitions, rewards)
     assert all(np.isfinite(slope).all() and slope.any() for slope in slopes)
     assert not slopes[0][transitions == 0].any()
