@@ -17,7 +17,7 @@ from ._status import is_eager
 Tree = TypeVar("Tree")
 
 _WIDE = {"xla_cpu_prefer_vector_width": 512}
-# XLA would share out any look-up in a large table among its threads, at ten times the cost.
+# For work that has a core to itself. XLA would share out its kernels, at up to ten times the cost.
 _ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 # Level 1 would be sooner still, but LLVM aborts on some kernels with it.
 _SOON = {"xla_backend_optimization_level": 2, "xla_llvm_disable_expensive_passes": True}

@@ -23,7 +23,7 @@ CLARABEL_SECONDS = 120
 
 
 def build(name):
-    return eval(name, vars(jt.models))
+    return eval(f"jt.models.{name}")
 
 
 def on_edges(model, values):

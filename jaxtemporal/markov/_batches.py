@@ -94,7 +94,6 @@ def over_chains(function: Callable[..., Any]) -> Callable[..., Any]:
         results = function(*(jnp.moveaxis(array, 0, -1) for array in arrays))
         return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), results)
 
-    @jit_loop
     def batched(*arrays: Array) -> Any:
         batch = arrays[0].shape[:-2]
         if not batch:
@@ -104,12 +103,14 @@ def over_chains(function: Callable[..., Any]) -> Callable[..., Any]:
         results = map_in_tiles(on_tile, arrays[0].shape[-1], *flat)
         return jax.tree.map(lambda leaf: leaf.reshape(batch + leaf.shape[1:]), results)
 
+    whole, in_part = jit_loop(batched), jit_loop(batched, one_core=True)
+
     def on_all_cores(*arrays: Array) -> Any:
         chains, states = arrays[0].shape[0], arrays[0].shape[-1]
         entries = arrays[0].size
         shared = arrays[0].ndim > 2 and chains > 1 and entries >= _FEWEST_SHARED_ENTRIES
         if not (shared and on_cpu() and is_eager(arrays)):
-            return batched(*arrays)
+            return whole(*arrays)
         size = math.ceil(chains / (workers() * math.ceil(entries / workers() / _PART_ENTRIES)))
         if size > (tile := _tile_size(states)):
             size = min(size + -size % tile, chains)
@@ -117,7 +118,7 @@ def over_chains(function: Callable[..., Any]) -> Callable[..., Any]:
 
         def solve(start: int) -> Any:
             part = slice(start, start + size)
-            return batched(*(view[part] if view.ndim else view for view in views))
+            return in_part(*(view[part] if view.ndim else view for view in views))
 
         return jax.device_put(fill_on_cores(solve, chains, size, workers()))
 
