@@ -23,30 +23,40 @@ _ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 _SOON = {"xla_backend_optimization_level": 2, "xla_llvm_disable_expensive_passes": True}
 if jax.__version_info__ < (0, 11):
     _SOON["xla_cpu_use_fusion_emitters"] = False
+# Beyond this, the lighter settings can double the time of a solve.
+_MOST_SMALL_ENTRIES = 2**14
 
 
 def jit_solver(
     function: Callable[..., Tree], *, one_core: bool = False, **options: Any
 ) -> Callable[..., Tree]:
-    """For hundreds of small kernels, which then compile much sooner and run no slower."""
-    return _jit(function, _WIDE | _SOON | (_ONE_CORE if one_core else {}), options)
+    """For hundreds of small kernels. If the first argument is small, they are compiled lightly."""
+    return _jit(function, _SOON, one_core, options)
 
 
 def jit_loop(
     function: Callable[..., Tree], *, one_core: bool = False, **options: Any
 ) -> Callable[..., Tree]:
     """For a few kernels that take all the time."""
-    return _jit(function, _WIDE | (_ONE_CORE if one_core else {}), options)
+    return _jit(function, {}, one_core, options)
 
 
-def _jit(function: Callable[..., Tree], settings: dict, options: dict) -> Callable[..., Tree]:
+def _jit(
+    function: Callable[..., Tree], if_small: dict, one_core: bool, options: dict
+) -> Callable[..., Tree]:
+    cores = _ONE_CORE if one_core else {}
     plain = jax.jit(function, **options)
-    tuned = jax.jit(function, compiler_options=settings, **options)
+    small = large = jax.jit(function, compiler_options=_WIDE | cores, **options)
+    if if_small:
+        small = jax.jit(function, compiler_options=_WIDE | if_small | cores, **options)
 
     @functools.wraps(function)
-    def call(*arguments: Any) -> Tree:
-        outermost = is_eager(_traced_inside_jit(), arguments)
-        return (tuned if outermost and on_cpu() else plain)(*arguments)
+    def call(first: Any, *others: Any) -> Tree:
+        leaves = jax.tree.leaves(first)
+        if not (is_eager(_traced_inside_jit(), leaves, others) and on_cpu()):
+            return plain(first, *others)
+        is_small = all(getattr(leaf, "size", 1) <= _MOST_SMALL_ENTRIES for leaf in leaves)
+        return (small if is_small else large)(first, *others)
 
     return call
 

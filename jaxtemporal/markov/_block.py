@@ -54,13 +54,13 @@ def scan_steps(
     steps: Any,
     at_once: int = BLOCK,
     *,
-    foreign: bool = False,
+    whole: bool = True,
 ) -> Any:
-    """`lax.scan` over a block, in few kernels. A `foreign` step calls a user's code."""
+    """`lax.scan` over a block, in few kernels: on a CPU, in one if it may be compiled `whole`."""
     if not on_cpu():
         return lax.scan(take, carry, steps, unroll=at_once)
     scan = functools.partial(lax.scan, take)
-    return scan(carry, steps) if foreign else as_one_kernel(scan, carry, steps)
+    return as_one_kernel(scan, carry, steps) if whole else scan(carry, steps)
 
 
 def previous(before: Array, values: Array) -> Array:

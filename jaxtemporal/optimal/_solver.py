@@ -92,7 +92,7 @@ def minimise(
 
         growth = with_floor(problem.floor, move) * (metric.mass[None] / problem.evidence(kappa))
         proofs = [cost]
-        if problem.limits is None and cost.dtype == jnp.float32:
+        if problem.limits is None and most_steps is None and cost.dtype == jnp.float32:
             levelled = _levelled(multipliers, terms, point.visited[0])
             proofs.append(prices(problem.pattern, chains, excesses, levelled))
         bounds = (_lower_bound(problem, multipliers, c, pull * (1 - 2 * growth)) for c in proofs)

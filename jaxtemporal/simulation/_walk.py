@@ -56,9 +56,10 @@ def take_steps(
 
         words = moves.words(step)
         arm_words = None if fused else arms.rehash(step, words)
-        foreign = decisions is None and not is_ours(setup.design)
+        # A user's rule may not fit in one kernel, and two look-ups a step are slower in one.
+        whole = fused and (decisions is not None or is_ours(setup.design))
         steps = step, decisions, words, arm_words
-        _, codes = scan_steps(move, walk.position, steps, foreign=foreign)
+        _, codes = scan_steps(move, walk.position, steps, whole=whole)
         if rewards is None or not readers:
             return walk, codes, None
         reward, noise = draw_rewards(rewards, noisy, walk, step, words, codes, valid)
