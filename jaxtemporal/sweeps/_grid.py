@@ -37,11 +37,8 @@ def named(things: Any, kind: type, plural: str) -> dict[Hashable, Any]:
     """One thing, several, or a dict of them, as a dict. A stack of models counts as several."""
     if isinstance(things, Model | Simulator):
         stack = things.transitions.shape[:-3] if isinstance(things, Model) else things.warm_up.shape
-        things = (
-            [jax.tree.map(operator.itemgetter(at), things) for at in np.ndindex(stack)]
-            if stack
-            else things
-        )
+        if stack:
+            things = [jax.tree.map(operator.itemgetter(at), things) for at in np.ndindex(stack)]
     if not isinstance(things, Mapping):
         several = isinstance(things, Iterable) and not isinstance(things, kind | str)
         listed = list(things) if several else [things]

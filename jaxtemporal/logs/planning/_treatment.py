@@ -23,7 +23,7 @@ def fit_log(log: Log, states: States, series: np.ndarray) -> Model:
     arms = len(log.arm_names) or 1
     # Steps whose next state is unknown go to a spare arm, which is then cut off.
     arm = np.where(log.linked, 0 if log.arm is None else log.arm, arms)
-    path = np.append(states.numbers, 0), arm, series
+    path = np.pad(states.numbers, (0, 1)), arm, series
     tally = Tally.from_path(*path, num_states=len(states.labels), num_arms=arms + 1, pattern=DENSE)
     return fit(jax.tree.map(lambda leaf: leaf[np.array([0, arms - 1])], tally))
 
