@@ -124,6 +124,16 @@ def test_arms_with_their_own_successors_some_repeated():
     assert_allclose(jt.treatment_effect(model), gains[1] - gains[0])
 
 
+@pytest.mark.parametrize("form", [sparse.csr_matrix, sparse.coo_array, np.asarray, jnp.asarray])
+def test_rewards_by_move_in_any_form(form):
+    transitions, rewards = dense_chains(2, 3)[0], np.arange(18.0).reshape(2, 3, 3)
+    gains = [
+        textbook(p, r)[0] @ (p * r).sum(axis=1) for p, r in zip(transitions, rewards, strict=True)
+    ]
+    model = jt.Model([*map(sparse.csr_matrix, transitions)], [*map(form, rewards)])
+    assert_allclose(jt.treatment_effect(model), gains[1] - gains[0])
+
+
 def test_a_periodic_model_is_its_unrolled_chain():
     phases, rewards = dense_chains(2, 4, 3)
     unrolled = np.einsum("atxy,tu->atxuy", phases, np.roll(np.eye(4), 1, axis=1))

@@ -120,7 +120,8 @@ def by_state_or_edge(pattern: Sparse, values: Any, name: str) -> Any:
         allowed = f"{(states,)} or {(states, states)}"
         raise ValueError(f"A chain's {name} must have shape {allowed}, not {values.shape}.")
     sources = np.arange(states).repeat(successors.shape[1])
-    return values[sources, successors.ravel()].reshape(successors.shape)
+    entries = values[sources, successors.ravel()]
+    return (np.asarray(entries) if is_scipy(values) else entries).reshape(successors.shape)
 
 
 def _as_rows(matrix: Any, name: str) -> Any:
