@@ -66,7 +66,7 @@ class Simulator(System):
         self.warm_up = jnp.int32(as_count(warm_up, "warm_up", least=0))
         self.initial, reward = _checked_step(step, initial)
         self.dtype = float_dtype(reward)
-        self.step = Traced(step, *_inputs(self.initial))
+        self.step = Traced(step, *step_inputs(self.initial))
         self.observe = Traced(observe, self.initial)
         first = jax.eval_shape(lambda: self.observe(self.initial))
         if getattr(first, "shape", None) != () or first.dtype.kind not in "iub":
@@ -82,7 +82,8 @@ class Simulator(System):
         return f"Simulator({self.num_arms} arms, {self.num_states} observations)"
 
 
-def _inputs(state: Any) -> tuple[PRNGKeyArray, Any, Array]:
+def step_inputs(state: Any) -> tuple[PRNGKeyArray, Any, Array]:
+    """Arguments to trace a step with."""
     return jax.random.key(0, impl="threefry2x32"), state, jnp.int32(0)
 
 
@@ -103,7 +104,7 @@ def _checked_step(step: Any, initial: Any) -> tuple[Any, Any]:
 
 
 def _form_of_step(step: Any, state: Any) -> tuple[Any, Any]:
-    result = jax.eval_shape(lambda inputs: step(*inputs), _inputs(state))
+    result = jax.eval_shape(lambda inputs: step(*inputs), step_inputs(state))
     if type(result) not in (tuple, list) or len(result) != 2:
         raise TypeError(f"step must return a pair (next state, reward), not {_describe(result)}.")
     before, after = (

@@ -84,9 +84,8 @@ def _within(core: Core, setup: Setup, seen: Seen) -> tuple[Setup, Seen]:
     if (past := seen.past) is not None:
         past = Tally(kept(past.counts, 2), kept(past.mean, 2), kept(past.spread, 2), pattern)
     noisy = noisy_edges(part, kept(edge_names(model), 1))
-    return setup._replace(model=part, noisy=noisy), seen._replace(
-        counts=counts, sums=sums, past=past
-    )
+    setup = setup._replace(model=part, noisy=noisy)
+    return setup, seen._replace(counts=counts, sums=sums, past=past)
 
 
 def _checked(setup: Setup, found: Estimate, status: Array) -> Estimate:

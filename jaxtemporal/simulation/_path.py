@@ -72,8 +72,7 @@ def _record(setup: Setup, recorder: _Recorder) -> tuple[Path, Any]:
     zero, noisy = jnp.int32(0), setup.has_noise
     tile = begin(setup, zero, (recorder,), lanes=1, tallied=False)
     tile = go_on(setup, tile, (recorder,), noisy, zero, jnp.int32(recorder.steps))
-    states, arms, rewards = tile.walk.accumulators[0]
-    rewards = nan_on_failure(tile.status[0], rewards[0, : recorder.steps])
-    return Path(
-        states[0, : recorder.steps + 1], arms[0, : recorder.steps], rewards
-    ), tile.walk.hidden
+    states, arms, rewards = (each[0] for each in tile.walk.accumulators[0])
+    steps = recorder.steps
+    path = Path(states[: steps + 1], arms[:steps], nan_on_failure(tile.status[0], rewards[:steps]))
+    return path, tile.walk.hidden

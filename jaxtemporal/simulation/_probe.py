@@ -15,7 +15,7 @@ from ..designs._contract import Design, StatefulDesign, adapts
 from ..estimators._contract import Estimator, RunShape
 from ..markov._block import Block
 from ..markov._model import System
-from ..markov._simulator import Simulator
+from ..markov._simulator import Simulator, step_inputs
 from ..markov._tally import Tally
 
 
@@ -36,9 +36,7 @@ def _exercise(parts: list[Any], shape: RunShape) -> list[Any]:
 
     def exercise(part: Any) -> Any:
         if isinstance(part, Simulator):
-            state, reward = part.step(
-                jax.random.key(0, impl="threefry2x32"), part.initial, block.arm[0]
-            )
+            state, reward = part.step(*step_inputs(part.initial))
             return state, reward, part.observe(state)
         if isinstance(part, Estimator):
             return part.finish(part.update(part.init(shape), block))

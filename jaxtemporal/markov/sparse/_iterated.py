@@ -31,13 +31,14 @@ class Iterated(Chain):
 
     pattern: Sparse
     transitions: Float[Array, "S D"]
+    hubs: Float[Array, " S"]
     growth: Float[Array, ""]
 
     def potential(self, excess: Array) -> Array:
         return _solve(_from_right(self.pattern, self.transitions), excess, jnp.max, jnp.mean)
 
     def law_shift(self, flows: Array) -> Array:
-        return _solve(_from_left(self.pattern, self.transitions), flows, jnp.mean, jnp.max)
+        return _solve_from_left(self.pattern, self.transitions, self.hubs, flows)
 
     def times_to_root(self) -> Array:
         share = matmul(self.at_root, self.stationary)
@@ -54,7 +55,8 @@ class Iterated(Chain):
 
 
 def iterate(pattern: Sparse, transitions: Array) -> Iterated:
-    law = _solve(_from_left(pattern, transitions), _hubs(pattern, transitions), jnp.mean, jnp.max)
+    hubs = _hubs(pattern, transitions)
+    law = _solve_from_left(pattern, transitions, hubs, hubs)
     law = jnp.where(law < _resolution(law), 0, law)
     operator = _from_right(pattern, lax.stop_gradient(transitions))
 
@@ -66,7 +68,7 @@ def iterate(pattern: Sparse, transitions: Array) -> Iterated:
     sound = jnp.isfinite(law.sum()) & (jnp.finfo(law.dtype).eps * growth <= ACCURACY)
     status = require(sound, Status.NOT_CONVERGED)
     at_root = one_hot(law.argmax(), len(law)).astype(law.dtype)
-    return Iterated(at_root, law / law.sum(), status, pattern, transitions, growth)
+    return Iterated(at_root, law / law.sum(), status, pattern, transitions, hubs, growth)
 
 
 def _resolution(law: Array) -> Array:
@@ -77,9 +79,11 @@ def _from_right(pattern: Sparse, transitions: Array) -> Operator:
     return lambda values: values - pattern.expected(transitions, values) + values.mean()
 
 
-def _from_left(pattern: Sparse, transitions: Array) -> Operator:
-    hubs = _hubs(pattern, transitions)
-    return lambda law: law - pattern.onward(law, transitions) + law.mean() * hubs
+def _solve_from_left(pattern: Sparse, transitions: Array, hubs: Array, target: Array) -> Array:
+    def operator(law: Array) -> Array:
+        return law - pattern.onward(law, transitions) + law.mean() * hubs
+
+    return _solve(operator, target, jnp.mean, jnp.max)
 
 
 def _hubs(pattern: Sparse, transitions: Array) -> Array:
