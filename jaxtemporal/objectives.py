@@ -1,5 +1,5 @@
 """Ready objectives for `tune`."""
 
-from .tuning._objectives import mse, over_models, simulated_mse, variance
+from .tuning import mse, over_models, simulated_mse, variance
 
 __all__ = ["mse", "over_models", "simulated_mse", "variance"]

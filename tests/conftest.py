@@ -5,7 +5,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from jaxtemporal import _compiling
+from jaxtemporal._backend import _compiling
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -44,10 +44,10 @@ def room_to_compile():
 
 
 def pytest_configure(config):
-    """Most of the suite's time is compiling, so workers and subprocesses share one fresh cache."""
+    """Most of the suite's time is compiling, so workers and subprocesses share one cache."""
     if not hasattr(config, "workerinput"):
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         folder = tempfile.TemporaryDirectory()
         config.add_cleanup(folder.cleanup)
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = folder.name
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", folder.name)
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import jaxtemporal as jt
 
-LAYERS = ["markov", "optimal", "models", "estimators", "designs", "simulation", "sweeps", "tuning"]
-LAYERS += ["logs", "plots", "cli"]
+LAYERS = ["_backend", "_base", "markov", "optimal", "models", "inference", "estimators", "designs"]
+LAYERS += ["simulation", "sweeps", "exact", "tuning", "logs", "live", "plots", "cli"]
 QUIET_IMPORT = """
 import sys, jax
 before = dict(jax.config.values)
@@ -19,8 +19,10 @@ print(len(jax.devices("cpu")))
 """
 # In a process of its own, since compiled programs would keep the forms meant for an accelerator.
 FOR_CUDA = """
-import jax, jaxtemporal._machine
-jaxtemporal._machine.on_cpu = lambda: False
+import sys, jax, jaxtemporal._backend
+for name, module in list(sys.modules.items()):
+    if name.startswith('jaxtemporal._backend'):
+        module.on_cpu = lambda: False
 import jaxtemporal as jt
 from jaxtemporal.designs import *
 from jaxtemporal.estimators import *
@@ -45,11 +47,10 @@ def test_the_hot_paths_lower_for_cuda_without_callbacks():
     subprocess.run([sys.executable, "-c", FOR_CUDA], check=True)
 
 
-def test_imports_point_one_way():
+def test_folders_import_only_what_earlier_ones_offer():
     package = Path(jt.__file__).parent
     for file in package.glob("*/**/*.py"):
         folders = file.relative_to(package).parts[:-1]
         for node in ast.walk(ast.parse(file.read_text("utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.level > len(folders) and node.module:
-                source = node.module.partition(".")[0]
-                assert source[0] == "_" or LAYERS.index(source) < LAYERS.index(folders[0]), file
+                assert node.module in LAYERS[: LAYERS.index(folders[0])], file

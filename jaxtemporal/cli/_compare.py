@@ -9,8 +9,8 @@ import jax
 from tqdm import tqdm
 
 from .. import Model, compare, load_model, models, usual_candidates
-from .._arrays import as_count, as_seed
-from ..logs._document import as_csv
+from .._base import as_count, as_seed
+from ..logs import as_csv
 from ._arguments import MODELS
 from ._output import check_output
 

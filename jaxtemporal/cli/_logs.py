@@ -5,8 +5,8 @@ from typing import Any
 
 import jaxtemporal as jt
 
-from .._files import replace_whole
-from ..logs._document import as_csv
+from .._base import replace_whole
+from ..logs import as_csv
 from ._arguments import LOG_OPTIONS
 from ._output import check_output
 

@@ -1,12 +1,13 @@
 """Rules for assigning arms to steps."""
 
 from ._bernoulli import Bernoulli
-from ._contract import DRAW, HOLD, Design, StatefulDesign
+from ._contract import DRAW, HOLD, Design, StatefulDesign, adapts, has_rule
 from ._markov import Markov
 from ._online import Online
-from ._optimal_switchback import OptimalSwitchback
-from ._oracle import Oracle
-from ._regenerative import OnlineRegenerative, Regenerative
+from ._optimal_switchback import OptimalSwitchback, Scheduled
+from ._oracle import Oracle, Steered
+from ._planning import known_model
+from ._regenerative import Cycling, OnlineRegenerative, Regenerative
 from ._switchback import Switchback
 
 __all__ = [

@@ -5,10 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from .._arrays import as_numbers
-from .._status import is_eager
-from ..markov._model import System
-from ..markov._validation import check_distributions
+from .._backend import is_eager
+from .._base import as_numbers
+from ..markov import System, check_distributions
 from ._contract import Design
 
 

@@ -4,13 +4,21 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._status import no_derivative
-from ..markov._model import Model
-from ..optimal._constraints import BUDGET, CAP, Constraints, Limits, as_limits, with_floor
-from ..optimal._design import OptimalDesign, solve_design
-from ..optimal._pricing import overruns
-from ..optimal._problem import Problem
-from ..optimal._solver import minimise
+from .._base import no_derivative
+from ..markov import Model
+from ..optimal import (
+    BUDGET,
+    CAP,
+    Constraints,
+    Limits,
+    OptimalDesign,
+    Problem,
+    as_limits,
+    minimise,
+    overruns,
+    solve_design,
+    with_floor,
+)
 
 # On a known model, exploration is halved until it adds at most this factor to the variance.
 _DEAREST_EXPLORATION = 1.25

@@ -7,9 +7,8 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from ..estimators._contract import Estimator
-from ..markov._model import System
-from ..markov._tally import Tally
+from ..estimators import Estimator
+from ..markov import System, Tally
 
 DRAW = -1
 HOLD = -2

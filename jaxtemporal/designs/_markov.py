@@ -4,8 +4,8 @@ from typing import Any
 
 from jaxtyping import Array, ArrayLike, Float
 
-from ..markov._model import System
-from ..optimal._variance import as_policy
+from ..markov import System
+from ..optimal import as_policy
 from ._contract import Design
 
 

@@ -7,23 +7,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from .._arrays import as_nonnegative, as_scalar
-from .._compiling import jit_solver
-from .._status import is_eager
-from ..markov._arms import solve_arms
-from ..markov._fit import arrivals, fit
-from ..markov._model import System
-from ..markov._tally import Tally
-from ..optimal._constraints import (
+from .._backend import is_eager, jit_solver
+from .._base import as_nonnegative, as_scalar
+from ..markov import System, Tally, arrivals, fit, solve_arms
+from ..optimal import (
     Constraints,
+    Problem,
     check_constraints,
     constraint_status,
     lost_rewards,
+    minimise,
+    root_weights,
     with_floor,
 )
-from ..optimal._problem import Problem
-from ..optimal._solver import minimise
-from ..optimal._variance import root_weights
 from ._bernoulli import Bernoulli
 from ._constrained import replan
 from ._contract import Design

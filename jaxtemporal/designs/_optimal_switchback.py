@@ -5,9 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from .._arrays import as_count
-from .._status import is_eager
-from ..markov._model import System
+from .._backend import is_eager
+from .._base import as_count
+from ..markov import System
 from ._bernoulli import Bernoulli
 from ._contract import DRAW, HOLD, Design
 from ._planning import Planner

@@ -5,15 +5,17 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from .._arrays import as_nonnegative, matmul
-from .._compiling import jit_solver
-from .._status import is_eager
-from ..markov._arms import arm_transitions
-from ..markov._model import Model, System, check_model
-from ..markov._solving import each_chain, solve
-from ..optimal._constraints import Constraints, check_constraints, with_floor
-from ..optimal._design import OptimalDesign, optimal_design
-from ..optimal._variance import mixed_chain
+from .._backend import is_eager, jit_solver, matmul
+from .._base import as_nonnegative
+from ..markov import Model, System, arm_transitions, check_model, each_chain, solve
+from ..optimal import (
+    Constraints,
+    OptimalDesign,
+    check_constraints,
+    mixed_chain,
+    optimal_design,
+    with_floor,
+)
 from ._constrained import explore_within
 from ._contract import DRAW, Design
 from ._markov import Markov

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from ..markov._model import Model, System
+from ..markov import Model, System
 from ._contract import Design
 
 FIRST_REFIT = 256

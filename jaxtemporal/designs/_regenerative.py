@@ -11,13 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from .._arrays import as_count, ratio
-from .._compiling import jit_solver
-from .._status import first_failure, is_eager, nan_on_failure, raise_on_failure
-from ..estimators._cycle_average import CycleAverage, Cycles
-from ..markov._arms import solve_arms
-from ..markov._model import Model, System, check_model
-from ..markov._tally import Tally
+from .._backend import is_eager, jit_solver
+from .._base import as_count, first_failure, nan_on_failure, raise_on_failure, ratio
+from ..estimators import CycleAverage, Cycles
+from ..markov import Model, System, Tally, check_model, solve_arms
 from ._contract import DRAW, HOLD, Design, StatefulDesign
 from ._planning import FIRST_REFIT, Planner, known_model, next_refit
 

@@ -6,8 +6,8 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from .._arrays import as_count
-from ..markov._model import System
+from .._base import as_count
+from ..markov import System
 from ._bernoulli import Bernoulli
 from ._contract import DRAW, HOLD, Design
 

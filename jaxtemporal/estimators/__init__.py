@@ -1,11 +1,12 @@
 """Ways to turn a run into an estimate of the effect."""
 
-from ..markov._block import Block
-from ._contract import Estimate, Estimator, RunShape, TallyEstimator
-from ._cycle_average import CycleAverage
-from ._differences_in_q import DifferencesInQ
+from ..inference import Estimate
+from ..markov import Block
+from ._contract import Estimator, LaneEstimator, RunShape, TallyEstimator, check_estimator
+from ._cycle_average import CycleAverage, Cycles
+from ._differences_in_q import DifferencesInQ, slopes
 from ._horvitz_thompson import HorvitzThompson
-from ._mle import MLE
+from ._mle import MLE, gains
 from ._sample_average import SampleAverage
 
 __all__ = [

@@ -6,12 +6,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._arrays import ratio
-from .._status import Status, require
-from ..markov._arms import against_control
-from ..markov._block import Block, previous, scan_steps
-from ._contract import Estimate, LaneEstimator, RunShape
-from ._student import student_quantile
+from .._backend import scan_steps
+from .._base import Status, ratio, require
+from ..inference import Estimate, student_quantile
+from ..markov import Block, against_control, previous
+from ._contract import LaneEstimator, RunShape
 
 
 class Cycles(NamedTuple):

@@ -4,15 +4,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._arrays import add_up, matmul
-from .._compiling import jit_solver
-from .._status import Status, first_failure, raise_on_failure, require
-from ..markov._fit import DEFAULT_PRIOR, check_every_arm_ran, fit, well_supported
-from ..markov._lanes import cell_sums, row_sums
-from ..markov._model import Model, check_model
-from ..markov._solving import solve
-from ..markov._tally import Tally
-from ._contract import Estimate, TallyEstimator
+from .._backend import add_up, cell_sums, jit_solver, matmul, row_sums
+from .._base import Status, first_failure, raise_on_failure, require
+from ..inference import SMOOTHED_FIT, Estimate
+from ..markov import Model, Tally, check_every_arm_ran, check_model, fit, solve
+from ._contract import TallyEstimator
 
 
 class DifferencesInQ(TallyEstimator):
@@ -76,7 +72,7 @@ def _slope(pair: Model, counts: Array) -> tuple[Array, Array, Array]:
     spread = _variances(moves, influence) + cell_sums(moves * pull**2 * pair.reward_variance)
     error = jnp.sqrt((spread / jnp.maximum(visits, 1)).sum())
 
-    supported = well_supported(jnp.stack([law, law]), visits, DEFAULT_PRIOR).all()
+    supported = SMOOTHED_FIT.holds(jnp.stack([law, law]), visits)
     status = first_failure(
         require(jnp.isfinite(pair.rewards).all(), Status.INVALID_INPUT),
         require((chain.status == 0) & supported & jnp.isfinite(error), Status.NOT_IDENTIFIED),

@@ -6,11 +6,11 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from .._arrays import as_count
-from .._status import Status, first_failure, is_eager, require
-from ..markov._block import BLOCK, Block, previous, scan_steps
-from ._batches import Batches, compare_ratios
-from ._contract import Estimate, LaneEstimator, RunShape
+from .._backend import BLOCK, is_eager, scan_steps
+from .._base import Status, as_count, first_failure, require
+from ..inference import Batches, Estimate, compare_ratios
+from ..markov import Block, previous
+from ._contract import LaneEstimator, RunShape
 
 _LONGEST_CARRYOVER = 1_000_000
 # Carryovers up to this share one compilation; a traced one cannot be longer.

@@ -5,16 +5,21 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from .._arrays import as_nonnegative
-from .._compiling import jit_solver
-from .._status import Status, first_failure, raise_on_failure, require
-from ..markov._arms import solve_arms
-from ..markov._fit import DEFAULT_PRIOR, check_every_arm_ran, fit, well_supported
-from ..markov._model import Model, check_model
-from ..markov._solution import PoissonSolution
-from ..markov._tally import Tally
-from ..optimal._variance import effect_variances
-from ._contract import Estimate, TallyEstimator
+from .._backend import jit_solver
+from .._base import Status, as_nonnegative, first_failure, raise_on_failure, require
+from ..inference import Estimate, fit_support
+from ..markov import (
+    DEFAULT_PRIOR,
+    Model,
+    PoissonSolution,
+    Tally,
+    check_every_arm_ran,
+    check_model,
+    fit,
+    solve_arms,
+)
+from ..optimal import effect_variances
+from ._contract import TallyEstimator
 
 
 class MLE(TallyEstimator):
@@ -62,8 +67,6 @@ def gains(model: Model, counts: Array, prior: Array | float) -> tuple[Estimate, 
     solved = has_law.all() & jnp.isfinite(error).all()
     status = first_failure(
         require((arms.status != Status.INVALID_INPUT).all(), Status.INVALID_INPUT),
-        require(
-            solved & well_supported(arms.stationary, visits, prior).all(), Status.NOT_IDENTIFIED
-        ),
+        require(solved & fit_support(prior).holds(arms.stationary, visits), Status.NOT_IDENTIFIED),
     )
     return Estimate.with_interval(effect, error, status), arms

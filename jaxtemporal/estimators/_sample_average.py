@@ -6,11 +6,10 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from .._arrays import as_count
-from .._status import Status, require
-from ..markov._block import Block, latest, previous
-from ._batches import Batches, compare_ratios
-from ._contract import Estimate, LaneEstimator, RunShape
+from .._base import Status, as_count, require
+from ..inference import Batches, Estimate, compare_ratios
+from ..markov import Block, latest, previous
+from ._contract import LaneEstimator, RunShape
 
 
 class _Sums(NamedTuple):

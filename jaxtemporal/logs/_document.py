@@ -11,7 +11,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from .._display import format_table, html_table
+from .._base import format_table, html_table
 from ._log import Log
 
 Row = dict[str, Any]

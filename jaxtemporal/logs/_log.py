@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -111,3 +112,6 @@ class Log:
     def duration(self, steps: float, digits: int | None = None) -> str:
         """A number of steps as text, such as '90min'."""
         return self.clock.describe(steps * self.clock.step, digits)
+
+
+EXAMPLE_LOG = Path(__file__).with_name("example.csv")

@@ -6,10 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._arrays import matmul, ratio
-from .._compiling import jit_solver
-from .._status import Status, first_failure, nan_on_failure, raise_on_failure
-from ._lanes import cell_sums
+from .._backend import cell_sums, jit_solver, matmul
+from .._base import Status, first_failure, nan_on_failure, raise_on_failure, ratio
 from ._model import Model, check_model
 from ._pattern import Sparse
 from ._solution import PoissonSolution, solve_chain

@@ -1,17 +1,11 @@
 """A stretch of consecutive steps: what estimators read, from a simulator or a real system."""
 
-import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .._compiling import as_one_kernel
-from .._machine import on_cpu
-
-BLOCK = 64
+from .._backend import BLOCK, scan_steps
 
 
 class Block(NamedTuple):
@@ -26,6 +20,9 @@ class Block(NamedTuple):
         next_state: the state after the step.
         window: the step at which the window opened. The arm is held throughout a window.
         valid: false for the padding after the last step, whose other fields mean nothing.
+        features: real numbers that describe the state before the step; by default, its number.
+        next_features: the same after the step.
+        covariates: real numbers, seen with the reward, that no arm can change.
     """
 
     step: Int[Array, " T"]
@@ -36,31 +33,20 @@ class Block(NamedTuple):
     next_state: Int[Array, " T"]
     window: Int[Array, " T"]
     valid: Bool[Array, " T"]
+    features: Float[Array, "T F"] | None = None
+    next_features: Float[Array, "T F"] | None = None
+    covariates: Float[Array, "T C"] | None = None
 
     @staticmethod
     def placeholder(dtype: Any) -> "Block":
         """A block to trace a user's code with."""
         labels, numbers = jnp.zeros(BLOCK, jnp.int32), jnp.ones(BLOCK, dtype)
-        return Block(labels, labels, labels, numbers, numbers, labels, labels, labels == 0)
+        steps = labels, labels, labels, numbers, numbers, labels, labels, labels == 0
+        return Block(*steps, numbers[:, None], numbers[:, None], numbers[:, None][:, :0])
 
     def last(self, values: Array) -> Array:
         """The values at the last valid step."""
         return values[self.valid.sum() - 1]
-
-
-def scan_steps(
-    take: Callable[[Any, Any], tuple[Any, Any]],
-    carry: Any,
-    steps: Any,
-    at_once: int = BLOCK,
-    *,
-    whole: bool = True,
-) -> Any:
-    """`lax.scan` over a block, in few kernels: on a CPU, in one if it may be compiled `whole`."""
-    if not on_cpu():
-        return lax.scan(take, carry, steps, unroll=at_once)
-    scan = functools.partial(lax.scan, take)
-    return as_one_kernel(scan, carry, steps) if whole else scan(carry, steps)
 
 
 def previous(before: Array, values: Array) -> Array:

@@ -15,7 +15,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from .._status import Status, require
+from .._base import Status, require
 
 MOST_ROOTS = 8
 # A result that rounding could change by more than this share is refused.

@@ -5,11 +5,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._arrays import einsum, matmul
-from ._batches import flat_vmap, map_in_tiles
+from .._backend import diagonal, einsum, flat_vmap, map_in_tiles, matmul, matvec, one_hot, vecmat
 from ._chain import MOST_ROOTS, Chain, class_status, is_poor_root, leak
 from ._elimination import expected_visits
-from ._lanes import diagonal, matvec, one_hot, vecmat
 
 
 class Inverted(Chain):

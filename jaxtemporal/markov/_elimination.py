@@ -14,9 +14,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from .._arrays import add_up, matmul
-from .._compiling import as_one_kernel
-from ._lanes import FEWEST_LANES, MOST_STATES_IN_LANES
+from .._backend import FEWEST_LANES, MOST_STATES_IN_LANES, add_up, as_one_kernel, matmul
 
 
 def expected_visits(

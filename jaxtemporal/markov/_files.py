@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._machine import check_memory
+from .._backend import check_memory
 from ._model import Model
 
 _VERSION = 1

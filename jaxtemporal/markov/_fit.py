@@ -5,10 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from .._arrays import add_up, as_nonnegative, ratio
-from .._compiling import jit_solver
-from .._status import is_eager
-from ._lanes import cell_sums, row_sums
+from .._backend import add_up, cell_sums, is_eager, jit_solver, row_sums
+from .._base import as_nonnegative, ratio
 from ._model import Model
 from ._pattern import Pattern, Sparse
 from ._tally import Tally
@@ -49,12 +47,6 @@ def check_every_arm_ran(tally: Tally) -> None:
         raise TypeError(f"Expected a jaxtemporal.Tally, not {type(tally).__name__}.")
     if is_eager(tally) and not (ran := np.asarray(tally.counts).any(axis=(1, 2))).all():
         raise ValueError(f"The tally has no steps on arm {ran.argmin()}. Arms count from 0.")
-
-
-def well_supported(stationary: Float[Array, "A S"], visits: Array, prior: Array | float) -> Array:
-    """Whether each arm's fitted law keeps, for the most part, to cells that were really seen."""
-    fewest, limit = jnp.where(prior > 0, 2, 30), jnp.where(prior > 0, 1 / 3, 0.01)
-    return jnp.where(visits < fewest, stationary, 0).sum(axis=1) <= limit
 
 
 @jit_solver

@@ -1,5 +1,6 @@
 """A system under each arm of an experiment."""
 
+import abc
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
@@ -7,12 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from .._arrays import as_numbers, as_rewards, float_dtype
-from .._display import Printable
-from .._status import is_eager
+from .._backend import is_eager
+from .._base import Printable, as_numbers, as_rewards, float_dtype
 from ._pattern import DENSE, Pattern, Sparse
 from ._validation import check_chains, check_size
-from .sparse._building import (
+from .sparse import (
     by_state_or_edge,
     from_phases,
     from_scipy,
@@ -24,6 +24,11 @@ from .sparse._building import (
 
 class System(Printable):
     """What a design may know of any system: a `Model`, or a user's own `Simulator`."""
+
+    @property
+    @abc.abstractmethod
+    def stack_shape(self) -> tuple[int, ...]:
+        """The leading axes that `jax.vmap` has added: none for a single system."""
 
     if TYPE_CHECKING:
 
@@ -147,6 +152,10 @@ class Model(System):
         return self.transitions.dtype
 
     @property
+    def stack_shape(self) -> tuple[int, ...]:
+        return self.transitions.shape[:-3]
+
+    @property
     def successors(self) -> Int[Array, "S D"]:
         """The state that each slot of `transitions` leads to."""
         return self.pattern.successors(self.num_states)
@@ -206,7 +215,7 @@ def check_model(model: Any) -> None:
             f"Expected a jaxtemporal.Model, not {type(model).__name__}."
             + advice * isinstance(model, System)
         )
-    if model.transitions.ndim != 3:
+    if model.stack_shape:
         raise ValueError("This is a stack of models. Map the call over it with jax.vmap.")
     if model.num_arms < 2:
         raise ValueError("An experiment needs at least two arms, and this model has one.")

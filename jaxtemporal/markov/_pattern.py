@@ -14,9 +14,17 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .._arrays import add_at, constant, look_up, matmul
-from .._status import is_eager
-from ._lanes import diagonal, matvec, row_sums, vecmat
+from .._backend import (
+    add_at,
+    constant,
+    diagonal,
+    is_eager,
+    look_up,
+    matmul,
+    matvec,
+    row_sums,
+    vecmat,
+)
 
 # The ready-made models, and the tallies of paths, are sparse above this size.
 MOST_DENSE_STATES = 1024

@@ -8,16 +8,23 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
-from .._arrays import as_numbers, as_rewards, float_dtype
-from .._compiling import jit_loop
-from .._status import Status, first_failure, has_failed, nan_on_failure, raise_on_failure, require
-from ._batches import over_chains
+from .._backend import jit_loop, over_chains, row_sums, vecmat
+from .._base import (
+    Status,
+    as_numbers,
+    as_rewards,
+    first_failure,
+    float_dtype,
+    has_failed,
+    nan_on_failure,
+    raise_on_failure,
+    require,
+)
 from ._dense import invert
-from ._lanes import row_sums, vecmat
 from ._pattern import DENSE, Pattern
 from ._solution import PoissonSolution, solve_chain
 from ._validation import check_chains, check_size, normalised
-from .sparse._building import by_state_or_edge, from_scipy, holds_scipy, is_scipy
+from .sparse import by_state_or_edge, from_scipy, holds_scipy, is_scipy
 
 
 def solve_poisson(transitions: Any, rewards: Any, reward_variance: Any = 0.0) -> PoissonSolution:

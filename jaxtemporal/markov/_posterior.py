@@ -4,11 +4,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from .._arrays import as_count, ratio
-from .._compiling import jit_solver
-from .._machine import check_memory
+from .._backend import cell_sums, check_memory, jit_solver
+from .._base import as_count, ratio
 from ._fit import fit
-from ._lanes import cell_sums
 from ._model import Model
 from ._tally import Tally
 

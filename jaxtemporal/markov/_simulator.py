@@ -9,11 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from .._arrays import as_count, float_dtype
-from .._status import is_eager
+from .._backend import Traced, is_eager
+from .._base import as_count, float_dtype
 from ._model import System
 from ._pattern import DENSE, MOST_DENSE_STATES, Pattern
-from ._traced import Traced
 
 _MOST_ARMS = 1024
 
@@ -75,6 +74,10 @@ class Simulator(System):
     @property
     def pattern(self) -> Pattern:
         return DENSE
+
+    @property
+    def stack_shape(self) -> tuple[int, ...]:
+        return self.warm_up.shape
 
     def __repr__(self) -> str:
         if not is_eager(self):

@@ -4,11 +4,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._arrays import ratio
-from .._display import Printable
-from .._status import Status, first_failure, require
+from .._backend import dot, one_hot, row_sums, vecmat
+from .._base import Printable, Status, first_failure, ratio, require
 from ._chain import ACCURACY
-from ._lanes import dot, one_hot, row_sums, vecmat
 from ._pattern import Pattern
 from ._solving import solve
 

@@ -7,13 +7,11 @@ import jax
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._machine import on_cpu
+from .._backend import on_cpu
 from ._chain import Chain
 from ._dense import invert
 from ._pattern import Pattern, Sparse
-from .sparse._factored import factor
-from .sparse._iterated import iterate
-from .sparse._method import for_chains
+from .sparse import factor, for_chains, iterate
 
 
 def solve(pattern: Pattern, transitions: Float[Array, "S D *lanes"], guess: Any = None) -> Chain:

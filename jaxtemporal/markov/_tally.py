@@ -9,13 +9,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._arrays import as_count, as_numbers, as_rewards, float_dtype, ratio
-from .._display import Printable
-from .._status import is_eager
+from .._backend import is_eager
+from .._base import Printable, as_count, as_numbers, as_rewards, float_dtype, ratio
 from ._block import Block
 from ._pattern import DENSE, MOST_DENSE_STATES, Pattern, Sparse
 from ._validation import check_size
-from .sparse._building import from_moves
+from .sparse import from_moves
 
 # Sums of this many float32 terms are still accurate; longer paths are merged from pieces.
 PIECE = 2**13

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._machine import check_memory
-from ._lanes import row_sums
+from .._backend import check_memory, row_sums
 from ._pattern import Pattern, Sparse
 
 # Rows stored in float32, or printed to six decimals, miss 1 by less than this.

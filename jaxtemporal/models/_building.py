@@ -7,10 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from .._arrays import as_count, as_numbers, float_dtype
-from ..markov._model import Model
-from ..markov._pattern import MOST_DENSE_STATES, Sparse
-from ..markov._validation import check_size
+from .._base import as_count, as_numbers, float_dtype
+from ..markov import MOST_DENSE_STATES, Model, Sparse, check_size
 
 
 def per_arm(values: Any, name: str) -> Float[Array, "A 1"]:

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from .._arrays import as_count, as_scalar
-from ..markov._model import Model
+from .._base import as_count, as_scalar
+from ..markov import Model
 from ._building import birth_death, count_states, neighbours, per_arm
 
 

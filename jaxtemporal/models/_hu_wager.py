@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from .._arrays import as_scalar
-from ..markov._model import Model
+from .._base import as_scalar
+from ..markov import Model
 from ._building import per_arm
 
 _LEVELS, _PACES = 21, 3

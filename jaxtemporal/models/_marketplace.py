@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._arrays import as_count
-from ..markov._model import Model
+from .._base import as_count
+from ..markov import Model
 from ._building import count_states, from_edges, per_arm
 
 # Changes in (idle drivers, waiting riders): a match, two arrivals, two departures, none.

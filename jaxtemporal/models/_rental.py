@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ..markov._model import Model
+from ..markov import Model
 from ._building import birth_death, count_states, from_edges, neighbours, per_arm
 
 

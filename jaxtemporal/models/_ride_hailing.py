@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._arrays import as_count
-from ..markov._simulator import Simulator
+from .._base import as_count
+from ..markov import Simulator
 from ._building import per_arm
 
 # The city is a unit square. These are its steps for each unit of distance driven.

@@ -4,8 +4,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from .._arrays import as_numbers, float_dtype
-from ..markov._model import Model
+from .._base import as_numbers, float_dtype
+from ..markov import Model
 
 
 def two_state(

@@ -1,1 +1,31 @@
 """The variance formula, the set K of occupancies, and the optimal design."""
+
+from ._constraints import (
+    BUDGET,
+    CAP,
+    Constraints,
+    Limits,
+    as_limits,
+    check_constraints,
+    constraint_status,
+    lost_rewards,
+    with_floor,
+)
+from ._control import OptimalControl, optimal_control
+from ._design import OptimalDesign, optimal_design, solve_design
+from ._frontier import Frontier, frontier
+from ._pricing import overruns
+from ._problem import Problem
+from ._solver import minimise
+from ._variance import (
+    as_policy,
+    asymptotic_variance,
+    check_reach,
+    effect_variances,
+    markov_occupancy,
+    mixed_chain,
+    normalised_policy,
+    occupancy,
+    reach_status,
+    root_weights,
+)

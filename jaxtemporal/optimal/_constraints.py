@@ -7,12 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
-from .._arrays import add_up, as_scalar
-from .._status import Status, first_failure, is_eager, require
-from ..markov._arms import arm_transitions, by_state
-from ..markov._lanes import cell_sums
-from ..markov._model import Model
-from ..markov._solution import PoissonSolution
+from .._backend import add_up, cell_sums, is_eager
+from .._base import Status, as_scalar, first_failure, require
+from ..markov import Model, PoissonSolution, arm_transitions, by_state
 
 CAP, BUDGET = range(2)
 

@@ -15,15 +15,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._arrays import matmul
-from .._compiling import jit_solver
-from .._display import Printable
-from .._status import Status, first_failure, nan_on_failure, raise_on_failure, require
-from ..markov._arms import arm_transitions, by_edge
-from ..markov._lanes import cell_sums
-from ..markov._model import Model, check_model
-from ..markov._pattern import Pattern
-from ..markov._solving import solve
+from .._backend import cell_sums, jit_solver, matmul
+from .._base import Printable, Status, first_failure, nan_on_failure, raise_on_failure, require
+from ..markov import Model, Pattern, arm_transitions, by_edge, check_model, solve
 from ._variance import mixed_chain
 
 # Differences within this many roundings are ties.

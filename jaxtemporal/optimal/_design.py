@@ -4,20 +4,18 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from .._arrays import as_scalar
-from .._compiling import jit_solver
-from .._display import Printable
-from .._status import (
+from .._backend import is_eager, jit_solver
+from .._base import (
+    Printable,
     Status,
+    as_scalar,
     first_failure,
     has_failed,
-    is_eager,
     nan_on_failure,
     raise_on_failure,
     require,
 )
-from ..markov._arms import solve_arms
-from ..markov._model import Model, check_model
+from ..markov import Model, check_model, solve_arms
 from ._constraints import (
     Constraints,
     as_limits,

@@ -8,10 +8,17 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from .._arrays import as_count, as_numbers
-from .._display import format_numbers, format_status, format_table
-from .._status import Status, has_failed, is_eager
-from ..markov._model import Model
+from .._backend import is_eager
+from .._base import (
+    Status,
+    as_count,
+    as_numbers,
+    format_numbers,
+    format_status,
+    format_table,
+    has_failed,
+)
+from ..markov import Model
 from ._constraints import Constraints
 from ._design import OptimalDesign, optimal_design, solve_design
 from ._least_loss import check_budget, least_loss

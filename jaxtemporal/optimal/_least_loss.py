@@ -9,10 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._arrays import matmul
-from .._compiling import jit_solver
-from ..markov._arms import arm_transitions, solve_arms
-from ..markov._model import Model
+from .._backend import jit_solver, matmul
+from ..markov import Model, arm_transitions, solve_arms
 from ._constraints import BUDGET, CAP, Constraints, as_limits, blended, lost_rewards
 from ._control import optimal_control
 

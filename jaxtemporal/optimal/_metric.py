@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._arrays import add_up
+from .._backend import add_up
 from ._constraints import room
 
 

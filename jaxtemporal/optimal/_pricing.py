@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._arrays import matmul, ratio
+from .._backend import matmul
+from .._base import ratio
 from ._metric import Metric
 from ._problem import Problem
 

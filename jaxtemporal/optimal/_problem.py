@@ -11,14 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._arrays import matmul
-from ..markov._arms import arm_transitions
-from ..markov._chain import Chain
-from ..markov._dense import Inverted
-from ..markov._lanes import cell_sums
-from ..markov._model import Model
-from ..markov._pattern import DENSE, Pattern, Sparse
-from ..markov._solving import solve
+from .._backend import cell_sums, matmul
+from ..markov import DENSE, Chain, Inverted, Model, Pattern, Sparse, arm_transitions, solve
 from ._constraints import Limits, blended, with_floor
 from ._metric import Metric
 from ._variance import mixed_chain

@@ -13,10 +13,8 @@ from jax import lax
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Float
 
-from .._arrays import add_up, matmul
-from ..markov._batches import in_small_batches
-from ..markov._lanes import cell_sums
-from ..markov._pattern import Pattern, Sparse
+from .._backend import add_up, cell_sums, in_small_batches, matmul
+from ..markov import Pattern, Sparse
 from ._metric import Metric
 from ._sparse_projection import SparseFlows
 

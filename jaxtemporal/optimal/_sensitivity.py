@@ -19,7 +19,7 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
-from .._arrays import matmul
+from .._backend import matmul
 from ._pricing import responses, solve_pair
 from ._problem import Problem
 from ._projection import flows_of, prices

@@ -18,7 +18,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._arrays import matmul, ratio
+from .._backend import matmul
+from .._base import ratio
 from ._constraints import blended, room, with_floor
 from ._pricing import overruns, reprice, responses
 from ._problem import Point, Problem

@@ -16,12 +16,8 @@ from jax import lax
 from jax.scipy.sparse.linalg import cg
 from jaxtyping import Array, Float
 
-from .._arrays import add_up, constant, einsum, look_up, matmul
-from .._machine import on_cpu
-from ..markov._chain import leak
-from ..markov._lanes import cell_sums
-from ..markov._pattern import Graph, Sparse
-from ..markov.sparse._method import Elimination, choose, for_chains
+from .._backend import add_up, cell_sums, constant, einsum, look_up, matmul, on_cpu
+from ..markov import Elimination, Graph, Sparse, choose, for_chains, leak
 from ._metric import Metric
 
 _MOST_ENTRIES = 2**26

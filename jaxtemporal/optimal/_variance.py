@@ -7,24 +7,33 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from .._arrays import add_up, as_numbers, ratio
-from .._compiling import jit_solver
-from .._status import (
+from .._backend import add_up, is_eager, jit_solver
+from .._base import (
     Status,
+    as_numbers,
     first_failure,
     has_failed,
-    is_eager,
     nan_on_failure,
     raise_on_failure,
+    ratio,
     require,
 )
-from ..markov._arms import against_control, arm_transitions, solve_arms
-from ..markov._chain import least_occupancy
-from ..markov._model import Model, System, check_model
-from ..markov._pattern import Pattern
-from ..markov._solution import PoissonSolution
-from ..markov._solving import solve
-from ..markov._validation import check_distributions, check_one_class, normalised, recurrent_classes
+from ..markov import (
+    Model,
+    Pattern,
+    PoissonSolution,
+    System,
+    against_control,
+    arm_transitions,
+    check_distributions,
+    check_model,
+    check_one_class,
+    least_occupancy,
+    normalised,
+    recurrent_classes,
+    solve,
+    solve_arms,
+)
 
 
 def occupancy(model: Model, probabilities: ArrayLike) -> Float[Array, "A S"]:

@@ -4,8 +4,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..optimal._design import OptimalDesign
-from ..sweeps._compare import Comparison
+from ..optimal import OptimalDesign
+from ..sweeps import Comparison
 from ._style import chances_by_state, finish, label_rows
 
 _WIDEST_ERROR = 10

@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib.axes import Axes
 
-from ..optimal._frontier import Frontier
+from ..optimal import Frontier
 from ._style import finish
 
 

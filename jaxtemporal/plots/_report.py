@@ -9,9 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from ..logs._document import Cells, Heading, Row, as_html
-from ..logs.analysis._findings import Diagnosis
-from ..logs.analysis._result import Analysis
+from ..logs import Analysis, Cells, Diagnosis, Heading, Row, as_html
 from ._style import finish, label_rows
 
 _MOST_LABELS = 12

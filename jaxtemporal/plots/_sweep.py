@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullFormatter
 from scipy.stats import norm
 
-from ..sweeps._table import NAMES, Table
+from ..sweeps import NAMES, Table
 from ._style import chances_by_state, finish
 
 _MOST_MODELS = 12

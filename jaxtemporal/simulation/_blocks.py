@@ -6,12 +6,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .._arrays import add_up, look_up
-from ..designs._contract import DRAW, HOLD, has_rule
-from ..markov._arms import by_edge
-from ..markov._block import Block, latest
-from ..markov._model import Model
-from ._lanes import Walk, decide, scatter
+from .._backend import add_up, look_up, scatter
+from ..designs import DRAW, HOLD, has_rule
+from ..markov import Block, Model, by_edge, latest
+from ._lanes import Walk, decide
 from ._random import Purpose, to_normal
 from ._sampler import Coding
 from ._setup import Setup

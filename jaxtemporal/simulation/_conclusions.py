@@ -7,15 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from .._arrays import look_up
-from .._status import Status, first_failure, is_eager, require
-from ..estimators._contract import Estimate, Estimator, check_estimate
-from ..estimators._robust import robustly
-from ..markov._lanes import fused_sum
-from ..markov._model import Model, System
-from ..markov._pattern import Sparse
-from ..markov._tally import Tally
-from ..markov.sparse._core import Core, core_around
+from .._backend import fused_sum, is_eager, look_up
+from .._base import Status, first_failure, ratio, require
+from ..estimators import Estimator
+from ..inference import Estimate, check_estimate, robust_estimate
+from ..markov import Core, Model, Sparse, System, Tally, core_around
 from ._noise import edge_names, noisy_edges
 from ._readers import lanes_first
 from ._setup import Setup
@@ -44,7 +40,9 @@ def conclude_tallies(
         if lane.split is None or lane.past is None:
             found = estimator.finish(tally_of(setup, lane, step))
         else:
-            found = robustly(estimator, lane.past, lane.split, lane.origin)
+            counts, sums = lane.split
+            mean = lane.origin + ratio(sums, counts.astype(sums.dtype))
+            found = robust_estimate(estimator.finish, lane.past, Tally(counts, mean, 0 * mean))
         return _checked(setup, found, lane.status)
 
     return each_lane(setup, conclude_lane, seen)

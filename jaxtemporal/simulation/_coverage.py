@@ -4,8 +4,8 @@ import numpy as np
 
 from ..designs import Markov, Switchback
 from ..estimators import Estimator, SampleAverage, TallyEstimator
-from ..markov._model import Model, System
-from ..optimal._variance import check_reach
+from ..markov import Model, System
+from ..optimal import check_reach
 from ._setup import Plan, stationary_laws
 
 

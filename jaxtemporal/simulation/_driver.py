@@ -12,21 +12,20 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
-from .._arrays import look_up
-from .._status import Status, first_failure, require
-from ..designs._contract import StatefulDesign, adapts
-from ..estimators._contract import Estimator, RunShape
-from ..estimators._robust import BATCHES, Split
-from ..markov._simulator import Simulator
-from ..markov._tally import PIECE, Tally
-from ..optimal._variance import normalised_policy
+from .._backend import look_up
+from .._base import Status, first_failure, require
+from ..designs import StatefulDesign, adapts
+from ..estimators import Estimator, RunShape
+from ..inference import BATCHES
+from ..markov import PIECE, Simulator, Tally
+from ..optimal import normalised_policy
 from ._alias import draw
 from ._lanes import Walk, decide
 from ._random import Purpose
 from ._readers import lanes_first, start_reading
 from ._setup import Setup
 from ._stepping import warm_up
-from ._tile import Seen, Tile, each_lane, seen_by, tally_of
+from ._tile import Seen, Split, Tile, each_lane, seen_by, tally_of
 from ._walk import take_steps
 
 

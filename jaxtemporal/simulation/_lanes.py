@@ -4,12 +4,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Int, UInt32
 
-from .._arrays import add_at
-from .._machine import on_cpu
-from ..designs._contract import DRAW, HOLD, Design
+from ..designs import DRAW, HOLD, Design
 from ._random import Stream
 from ._setup import Setup
 from ._stepping import Hidden
@@ -50,20 +47,3 @@ def decide(setup: Setup, designs: Design | None, step: Array, state: Array) -> A
         raise TypeError("decide must give DRAW, HOLD or an arm's number. Chances go in the table.")
     decision = jnp.asarray(decision, jnp.int32)
     return jnp.where((step == 0) & (decision == HOLD), DRAW, decision)
-
-
-def scatter(sums: Array, counters: UInt32[Array, "T lanes"], valid: Array, terms: Any) -> Array:
-    """Add terms to each lane's own sums."""
-    lanes, size = sums.shape
-    position = lax.iota(jnp.uint32, counters.size)
-    if on_cpu():
-        # XLA vectorises the indices only if they are made flat.
-        step, lane = divmod(position, lanes)
-    else:
-        # Neighbouring threads then add to neighbouring sums, which is up to four times faster.
-        lane, step = divmod(position, len(counters))
-        counters, terms = counters.T, jnp.transpose(terms)
-    index = jnp.where(step < valid.sum(dtype=jnp.uint32), lane * size + counters.ravel(), sums.size)
-    terms = jnp.broadcast_to(terms, counters.shape).ravel()
-    flat = add_at(sums.ravel(), index, terms)
-    return flat.reshape(sums.shape)

@@ -12,12 +12,11 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int
 
-from .._arrays import is_ours
-from .._compiling import jit_loop, jit_solver
-from .._machine import fill_on_cores
-from .._status import is_eager
-from ..estimators._contract import Estimate, Estimator, TallyEstimator
-from ..markov._simulator import Simulator
+from .._backend import fill_on_cores, is_eager, jit_loop, jit_solver
+from .._base import is_ours
+from ..estimators import Estimator, TallyEstimator
+from ..inference import Estimate
+from ..markov import Simulator
 from ._conclusions import conclude_reading, conclude_tallies, count_visits, visited_core
 from ._driver import begin, go_on
 from ._layout import Layout

@@ -6,13 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 
-from .._machine import check_memory, free_memory, local_devices, on_cpu, workers
-from ..designs._contract import Design, adapts
-from ..estimators._contract import Estimator, RunShape, TallyEstimator
-from ..estimators._robust import BATCHES
-from ..markov._block import BLOCK
-from ..markov._model import System
-from ..markov._simulator import Simulator
+from .._backend import BLOCK, check_memory, free_memory, local_devices, on_cpu, workers
+from ..designs import Design, adapts
+from ..estimators import Estimator, RunShape, TallyEstimator
+from ..inference import BATCHES
+from ..markov import Simulator, System
 from ._probe import calls_lapack
 from ._sampler import Coding
 

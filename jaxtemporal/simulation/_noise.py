@@ -10,10 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from .._arrays import ratio
-from ..markov._arms import by_edge
-from ..markov._model import Model
-from ..markov._tally import Tally
+from .._base import ratio
+from ..markov import Model, Tally, by_edge
 from ._random import Stream
 
 _EDGES_AT_ONCE = 256

@@ -8,15 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._arrays import as_count
-from .._compiling import jit_loop
-from .._machine import check_memory
-from .._status import is_eager, nan_on_failure
-from ..designs._contract import Design
-from ..estimators._contract import Estimator, RunShape
-from ..markov._block import BLOCK, Block
-from ..markov._model import System
-from ..markov._simulator import Simulator
+from .._backend import BLOCK, check_memory, is_eager, jit_loop
+from .._base import as_count, nan_on_failure
+from ..designs import Design
+from ..estimators import Estimator, RunShape
+from ..markov import Block, Simulator, System
 from ._driver import begin, go_on
 from ._setup import Setup, make_plan, prepare
 from ._stepping import check_faults

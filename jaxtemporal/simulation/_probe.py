@@ -10,13 +10,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._arrays import is_ours
-from ..designs._contract import Design, StatefulDesign, adapts
-from ..estimators._contract import Estimator, RunShape
-from ..markov._block import Block
-from ..markov._model import System
-from ..markov._simulator import Simulator, step_inputs
-from ..markov._tally import Tally
+from .._base import is_ours
+from ..designs import Design, StatefulDesign, adapts
+from ..estimators import Estimator, RunShape
+from ..markov import Block, Simulator, System, Tally, step_inputs
 
 
 def calls_lapack(

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, UInt32
 
-from .._arrays import greatest_in_batch
+from .._backend import greatest_in_batch
 
 _MULTIPLIER, _GOLDEN_RATIO = np.uint32(0xD256D193), np.uint32(0x9E3779B9)
 # Highest power first. Within a quarter turn the next term is below float32's rounding.

@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..estimators._contract import Estimator, LaneEstimator, RunShape
-from ..markov._block import Block
+from ..estimators import Estimator, LaneEstimator, RunShape
+from ..markov import Block
 
 
 def start_reading(reader: Estimator, shape: RunShape, lanes: int) -> Any:

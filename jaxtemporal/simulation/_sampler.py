@@ -13,10 +13,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, UInt32
 
-from .._arrays import add_up, look_up
-from ..designs._contract import DRAW, HOLD
-from ..markov._model import Model, System
-from ..markov._pattern import Sparse
+from .._backend import add_up, look_up
+from ..designs import DRAW, HOLD
+from ..markov import Model, Sparse, System
 from ._alias import alias_table, draw
 
 

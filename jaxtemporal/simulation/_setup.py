@@ -8,17 +8,29 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._arrays import as_count, as_numbers, check_fields
-from .._compiling import jit_solver
-from .._status import Status, first_failure, is_eager, raise_on_failure, require
-from ..designs._contract import Design, adapts, has_rule
-from ..designs._markov import Markov
-from ..markov._arms import arm_transitions
-from ..markov._model import Model, System, check_model
-from ..markov._simulator import Simulator
-from ..markov._solving import each_chain, solve
-from ..markov._validation import check_distributions, normalised
-from ..optimal._variance import as_policy, normalised_policy
+from .._backend import is_eager, jit_solver
+from .._base import (
+    Status,
+    as_count,
+    as_numbers,
+    check_fields,
+    first_failure,
+    raise_on_failure,
+    require,
+)
+from ..designs import Design, Markov, adapts, has_rule
+from ..markov import (
+    Model,
+    Simulator,
+    System,
+    arm_transitions,
+    check_distributions,
+    check_model,
+    each_chain,
+    normalised,
+    solve,
+)
+from ..optimal import as_policy, normalised_policy
 from ._alias import alias_table
 from ._noise import edge_names, noisy_edges
 from ._random import Stream

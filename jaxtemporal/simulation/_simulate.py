@@ -6,13 +6,11 @@ from typing import Any
 import jax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._arrays import as_count
-from .._display import Printable
-from .._status import is_eager, no_derivative
-from ..designs._contract import Design
-from ..estimators._contract import Estimator, check_estimator
-from ..estimators._mle import MLE
-from ..markov._model import System
+from .._backend import is_eager
+from .._base import Printable, as_count, no_derivative
+from ..designs import Design
+from ..estimators import MLE, Estimator, check_estimator
+from ..markov import System
 from ._coverage import check_coverage
 from ._launch import launch, run_traced
 from ._layout import plan_layout

@@ -9,9 +9,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from ..designs._contract import HOLD
-from ..markov._block import previous
-from ..markov._simulator import Simulator
+from ..designs import HOLD
+from ..markov import Simulator, previous
 from ._random import Stream
 from ._sampler import Coding
 

@@ -5,15 +5,17 @@ from typing import Any, NamedTuple
 import jax
 from jaxtyping import Array, Int
 
-from ..estimators._robust import Split
-from ..markov._batches import map_in_tiles
-from ..markov._model import Model
-from ..markov._solving import each_chain
-from ..markov._tally import Tally
+from .._backend import map_in_tiles
+from ..markov import Model, Tally, each_chain
 from ._lanes import Walk
 from ._noise import add_up_tally, draw_tally, tally_of_sums
 from ._random import Purpose, Stream
 from ._setup import Setup
+
+
+class Split(NamedTuple):
+    counts: Array
+    sums: Array
 
 
 class Tile(NamedTuple):

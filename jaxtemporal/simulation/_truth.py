@@ -6,12 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from .._arrays import as_count
+from .._base import as_count
 from ..designs import Bernoulli, Design
-from ..estimators import Estimate, SampleAverage
-from ..estimators._contract import CONFIDENCE
-from ..markov._arms import against_control
-from ..markov._model import System
+from ..estimators import SampleAverage
+from ..inference import CONFIDENCE, Estimate
+from ..markov import System, against_control
 from ._setup import check_system
 from ._simulate import simulate
 

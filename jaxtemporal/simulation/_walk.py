@@ -8,14 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
-from .._arrays import is_ours
-from ..designs._contract import DRAW, adapts
-from ..estimators._contract import Estimator
-from ..markov._block import BLOCK, scan_steps
-from ..markov._model import Model
-from ..markov._simulator import Simulator
+from .._backend import BLOCK, scan_steps, scatter
+from .._base import is_ours
+from ..designs import DRAW, adapts
+from ..estimators import Estimator
+from ..markov import Model, Simulator
 from ._blocks import Rewards, draw_rewards, spell_out
-from ._lanes import Walk, decide, scatter
+from ._lanes import Walk, decide
 from ._random import Purpose
 from ._readers import read
 from ._sampler import advance, arm_thresholds, draw_arm

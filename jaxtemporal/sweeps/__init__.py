@@ -1,1 +1,5 @@
 """Many simulations at once: their scores, their table, and their files."""
+
+from ._compare import Comparison, compare, usual_candidates
+from ._sweep import sweep
+from ._table import NAMES, Table

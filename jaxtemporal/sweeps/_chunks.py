@@ -9,11 +9,9 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from .._machine import free_memory
-from ..estimators._contract import Estimator
-from ..simulation._launch import launch
-from ..simulation._layout import Layout, plan_layout, result_bytes
-from ..simulation._setup import prepare
+from .._backend import free_memory
+from ..estimators import Estimator
+from ..simulation import Layout, launch, plan_layout, prepare, result_bytes
 from . import _hosts
 from ._grid import Simulation
 from ._record import Record

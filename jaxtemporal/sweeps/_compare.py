@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from .._arrays import as_count
-from .._display import format_numbers, format_table
+from .._base import as_count, format_numbers, format_table
 from ..designs import (
     Bernoulli,
     Design,
@@ -28,10 +27,9 @@ from ..estimators import (
     HorvitzThompson,
     SampleAverage,
 )
-from ..markov._arms import treatment_effect
-from ..markov._model import Model
-from ..optimal._design import OptimalDesign, optimal_design
-from ..simulation._simulate import Runs, simulate
+from ..markov import Model, treatment_effect
+from ..optimal import OptimalDesign, optimal_design
+from ..simulation import Runs, simulate
 from ._scores import Scores
 from ._table import format_rows
 

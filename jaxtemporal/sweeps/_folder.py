@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .._files import pack, replace_whole, unpack
+from .._base import pack, replace_whole, unpack
 from ._record import Record
 
 VERSION = 1

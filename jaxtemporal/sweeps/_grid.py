@@ -12,12 +12,11 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from .._arrays import as_count
-from ..designs._contract import Design
-from ..markov._model import Model, System
-from ..markov._simulator import Simulator
-from ..optimal._constraints import Constraints
-from ..simulation._setup import Plan, as_law, make_plan
+from .._base import as_count
+from ..designs import Design
+from ..markov import Model, System
+from ..optimal import Constraints
+from ..simulation import Plan, as_law, make_plan
 
 _MOST_ROWS = 1_000_000
 
@@ -35,10 +34,8 @@ class Simulation(NamedTuple):
 
 def named(things: Any, kind: type, plural: str) -> dict[Hashable, Any]:
     """One thing, several, or a dict of them, as a dict. A stack of models counts as several."""
-    if isinstance(things, Model | Simulator):
-        stack = things.transitions.shape[:-3] if isinstance(things, Model) else things.warm_up.shape
-        if stack:
-            things = [jax.tree.map(operator.itemgetter(at), things) for at in np.ndindex(stack)]
+    if isinstance(things, System) and (stack := things.stack_shape):
+        things = [jax.tree.map(operator.itemgetter(at), things) for at in np.ndindex(stack)]
     if not isinstance(things, Mapping):
         several = isinstance(things, Iterable) and not isinstance(things, kind | str)
         listed = list(things) if several else [things]

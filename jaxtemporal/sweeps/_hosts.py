@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from .._machine import from_each_host
+from .._backend import from_each_host
 
 Tree = TypeVar("Tree")
 

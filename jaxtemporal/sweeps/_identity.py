@@ -16,7 +16,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..markov._pattern import Graph, Pattern
+from ..markov import Graph, Pattern
 
 _PACKAGE = __name__.partition(".")[0]
 _LIBRARIES = {_PACKAGE, "chex", "equinox", "jax", "jaxlib", "numpy", "optax", "scipy"}

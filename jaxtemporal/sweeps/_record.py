@@ -6,8 +6,8 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, Float, Int
 
-from ..markov._model import System
-from ..simulation._launch import Outcome
+from ..markov import System
+from ..simulation import Outcome
 from ._scores import Scores
 
 # Enough for a histogram.

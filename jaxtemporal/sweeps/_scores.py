@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import ArrayLike, Float, Int
 
-from .._status import Status
-from ..estimators._contract import Estimate
+from .._base import Status
+from ..inference import Estimate
 
 # Each of these is summed over the runs that did not fail. An error is measured from the first
 # run's, so that a large bias costs the higher powers no digits.

@@ -11,14 +11,12 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 from tqdm import tqdm
 
-from .._arrays import as_count
-from .._machine import check_memory
-from .._status import is_eager
-from ..designs._contract import Design
-from ..estimators._contract import Estimator, check_estimator
-from ..estimators._mle import MLE
-from ..markov._model import Model, System
-from ..simulation._setup import check_key
+from .._backend import check_memory, is_eager
+from .._base import as_count
+from ..designs import Design
+from ..estimators import MLE, Estimator, check_estimator
+from ..markov import Model, System
+from ..simulation import check_key
 from . import _hosts
 from ._chunks import Request, run_group
 from ._folder import Folder

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from .._display import format_table, html_table
+from .._base import format_table, html_table
 
 # Each printed column's heading and format.
 _FORMATS = {

@@ -8,12 +8,10 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from .._arrays import MOST_STEPS
-from .._status import SolveError
-from ..markov._arms import treatment_effect
-from ..markov._model import Model, System
-from ..optimal._design import optimal_design
-from ..simulation._truth import simulated_effect
+from .._base import MOST_STEPS, SolveError
+from ..markov import Model, System, treatment_effect
+from ..optimal import optimal_design
+from ..simulation import simulated_effect
 
 _FEWEST_TRUE_STEPS = 100_000
 

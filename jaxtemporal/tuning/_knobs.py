@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from .._arrays import MOST_STEPS, is_ours
+from .._base import MOST_STEPS, is_ours
 from ..designs import Bernoulli, Design, Markov, Switchback
 from ..estimators import Estimator, SampleAverage
 

@@ -11,13 +11,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._arrays import MOST_STEPS, as_count
-from .._status import is_eager
+from .._backend import is_eager
+from .._base import MOST_STEPS, as_count
 from ..designs import Design
 from ..estimators import MLE, Estimator
-from ..markov._arms import by_edge
-from ..markov._model import Model, check_model
-from ._exact import exact_error
+from ..exact import exact_error
+from ..markov import Model, by_edge, check_model
 from ._score import scored_mse
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import equinox as eqx
 import jax
 
-from .._arrays import is_ours
-from .._compiling import jit_solver
+from .._backend import jit_solver
+from .._base import is_ours
 
 
 def runner(objective: Any) -> Callable[..., Any]:

@@ -11,15 +11,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._status import is_eager, no_derivative
+from .._backend import is_eager
+from .._base import no_derivative
 from ..designs import Design, Markov, Switchback
 from ..estimators import CycleAverage, Estimator, RunShape, SampleAverage, TallyEstimator
-from ..markov._arms import treatment_effect
-from ..markov._block import Block
-from ..markov._model import Model
-from ..optimal._variance import normalised_policy
-from ..simulation._setup import make_plan
-from ..simulation._simulate import simulate
+from ..markov import Block, Model, treatment_effect
+from ..optimal import normalised_policy
+from ..simulation import make_plan, simulate
 
 
 def scored_mse(

@@ -10,10 +10,9 @@ import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 from tqdm import tqdm
 
-from .._arrays import as_count
-from .._display import format_numbers, format_table
-from .._status import is_eager
-from ..simulation._setup import check_key
+from .._backend import is_eager
+from .._base import as_count, format_numbers, format_table
+from ..simulation import check_key
 from ._descent import CHUNK, Search, begin, descend, has_slope_nearby
 from ._knobs import Knobs
 from ._landscape import Landscape

@@ -8,7 +8,7 @@ from scipy import stats
 from support import KEY, assert_mean, dense_model
 
 import jaxtemporal as jt
-from jaxtemporal.simulation import _lanes
+from jaxtemporal._backend import _kernels
 from jaxtemporal.simulation._alias import alias_table, draw
 from jaxtemporal.simulation._noise import draw_tally, edge_names, noisy_edges
 from jaxtemporal.simulation._random import Stream, philox
@@ -100,10 +100,10 @@ def test_a_rehashed_word_is_independent_of_its_source():
 
 @pytest.mark.parametrize("cpu", [True, False])
 def test_each_devices_order_of_counting_gives_the_same_sums(monkeypatch, cpu):
-    monkeypatch.setattr(_lanes, "on_cpu", lambda: cpu)
+    monkeypatch.setattr(_kernels, "on_cpu", lambda: cpu)
     rng = np.random.default_rng(0)
     counters, terms = rng.integers(5, size=(8, 3), dtype=np.uint32), rng.normal(size=(8, 3))
     expected = np.zeros((3, 5))
     np.add.at(expected, (np.arange(3), counters[:6]), terms[:6])
-    found = _lanes.scatter(jnp.zeros((3, 5)), jnp.array(counters), jnp.arange(8) < 6, terms)
+    found = _kernels.scatter(jnp.zeros((3, 5)), jnp.array(counters), jnp.arange(8) < 6, terms)
     np.testing.assert_allclose(found, expected)

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..._arrays import as_count, as_seed
-from ...estimators._contract import CONFIDENCE
+from ..._base import as_count, as_seed
+from ...inference import CONFIDENCE
 from .._bins import Bins
 from .._clock import Duration
 from .._document import Cells, Document, Part, Row, describe_log, number

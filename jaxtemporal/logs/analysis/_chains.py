@@ -12,13 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ..._arrays import matmul, ratio
-from ..._compiling import jit_solver
-from ...estimators._differences_in_q import slopes
-from ...estimators._mle import gains
-from ...markov._arms import by_state
-from ...markov._fit import DEFAULT_PRIOR, fit
-from ...markov._tally import Tally
+from ..._backend import jit_solver, matmul
+from ..._base import ratio
+from ...estimators import gains, slopes
+from ...markov import DEFAULT_PRIOR, Tally, by_state, fit
 from ._assignment import Assignment
 from ._levels import Contrasts, Levels, levels_of
 from ._moves import Moves

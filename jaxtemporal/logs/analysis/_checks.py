@@ -6,8 +6,8 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from ...markov._model import Model
-from ...optimal._variance import occupancy
+from ...markov import Model
+from ...optimal import occupancy
 from .._log import Log
 from ._chains import Chains
 from ._levels import Levels

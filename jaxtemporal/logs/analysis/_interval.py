@@ -5,8 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from ...estimators._contract import CONFIDENCE
-from ...estimators._student import welch_freedom
+from ...inference import CONFIDENCE, welch_freedom
 from ._levels import Contrasts, Levels
 
 # The usual interval stands unless it is too short by this factor.

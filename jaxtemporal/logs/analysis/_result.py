@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._status import Status
+from ..._base import Status
 from .._document import Cells, Document, Heading, Lead, Part, Row, describe_log, number
 from .._log import Log
 from ._assignment import Assignment

@@ -5,13 +5,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...markov._model import Model
+from ...markov import Model
 from .._bins import Bins
 from .._log import Log, Names
-from ..analysis._assignment import Assignment, with_fake_arms
-from ..analysis._findings import Analyst
-from ..analysis._levels import Metric, as_one_series
-from ..analysis._usual import Adjustments, Regression
+from ..analysis import (
+    Adjustments,
+    Analyst,
+    Assignment,
+    Metric,
+    Regression,
+    as_one_series,
+    with_fake_arms,
+)
 from ._noise import Noise
 from ._treatment import fit_log
 

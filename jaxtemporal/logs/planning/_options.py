@@ -5,12 +5,11 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..._arrays import MOST_STEPS
+from ..._base import MOST_STEPS
 from ...designs import Design, Markov, Switchback
 from ...estimators import MLE, SampleAverage
-from ...markov._model import Model
-from ...tuning._exact import exact_error
-from ...tuning._outlook import Normal, outlook
+from ...exact import Normal, exact_error, outlook
+from ...markov import Model
 from ._noise import Noise
 
 SWITCHBACK, WITH_MLE, BY_STATE = "switchback", "switchback, MLE", "by state, MLE"

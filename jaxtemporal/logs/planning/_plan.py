@@ -7,14 +7,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..._arrays import MOST_STEPS, as_seed
+from ..._base import MOST_STEPS, as_seed
 from ...designs import Markov, Oracle, Switchback
-from ...markov._arms import treatment_effect
+from ...markov import treatment_effect
 from .._bins import Bins
 from .._clock import Duration
 from .._document import describe_log, number
 from .._log import Log, Names, as_names
-from ..analysis._levels import Metric, Ratio, columns_of
+from ..analysis import Metric, Ratio, columns_of
 from ._evidence import Evidence
 from ._noise import FEWEST_WINDOWS, round_windows
 from ._options import Forecast, Horizon, Option, choose, with_mle

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...tuning._outlook import Normal
+from ...exact import Normal
 from ._options import FEWEST_FUTURE_WINDOWS, Option
 
 POWER = 0.8

@@ -5,12 +5,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from ...markov._arms import treatment_effect
-from ...markov._fit import fit
-from ...markov._model import Model
-from ...markov._pattern import DENSE
-from ...markov._poisson import solve_poisson
-from ...markov._tally import Tally
+from ...markov import DENSE, Model, Tally, fit, solve_poisson, treatment_effect
 from .._bins import States
 from .._log import Log
 

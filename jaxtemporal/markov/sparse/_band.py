@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from ..._arrays import add_at, add_up, constant, greatest, look_up, ratio
-from .._lanes import row_sums
+from ..._backend import add_at, add_up, constant, greatest, look_up, row_sums
+from ..._base import ratio
 
 
 class _Factors(NamedTuple):

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int
 
-from ..._arrays import as_numbers
-from ..._status import is_eager
+from ..._backend import is_eager
+from ..._base import as_numbers
 from .._pattern import Sparse, quick_hash
 from .._validation import check_size
 

@@ -1,19 +1,18 @@
 """The small part of a large model that some runs have visited, which is all that a fit needs."""
 
 import functools
-import threading
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int
 
+from ..._backend import exclusive
 from .._pattern import Graph, Sparse
 
 _FEWEST_STATES = 256
 # Each core compiles anew, so it leaves room for other runs, and serves until it is far too large.
 _ROOM, _MOST_WASTE = 1.25, 4
 _MOST_KEPT = 8
-_LOCK = threading.Lock()
 
 
 class Core(NamedTuple):
@@ -23,6 +22,7 @@ class Core(NamedTuple):
     pattern: Sparse
 
 
+@exclusive
 def core_around(graph: Graph, visited: Bool[np.ndarray, " S"]) -> Core | None:
     """A core with these states and their successors, unless it would hold over half of all."""
     needed = _widened(graph, visited)
@@ -30,13 +30,12 @@ def core_around(graph: Graph, visited: Bool[np.ndarray, " S"]) -> Core | None:
     size = max(1 << int(_ROOM * needed.sum()).bit_length(), _FEWEST_STATES)
     if 2 * size > len(needed):
         return None
-    with _LOCK:
-        known = _known_cores(graph)
-        for core in known:
-            if len(core.states) <= _MOST_WASTE * size and needed[core.states].sum() == needed.sum():
-                return core
-        known[:] = [_among(graph, _nearest(graph, needed, size)), *known[: _MOST_KEPT - 1]]
-        return known[0]
+    known = _known_cores(graph)
+    for core in known:
+        if len(core.states) <= _MOST_WASTE * size and needed[core.states].sum() == needed.sum():
+            return core
+    known[:] = [_among(graph, _nearest(graph, needed, size)), *known[: _MOST_KEPT - 1]]
+    return known[0]
 
 
 @functools.lru_cache(8)

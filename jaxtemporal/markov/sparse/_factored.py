@@ -12,9 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from ..._arrays import constant, greatest, matmul
+from ..._backend import constant, greatest, matmul, one_hot, row_sums
 from .._chain import MOST_ROOTS, Chain, class_status, is_poor_root, leak
-from .._lanes import one_hot, row_sums
 from .._pattern import Sparse
 from ._method import Elimination
 

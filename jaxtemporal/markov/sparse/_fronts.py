@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from ..._arrays import add_at, constant, look_up, matmul
+from ..._backend import add_at, constant, look_up, matmul
 from .._elimination import visits_before_exit
 from ._dissection import Piece
 from ._storage import Stage, Storage

@@ -13,10 +13,9 @@ from jax import lax
 from jax.scipy.sparse.linalg import bicgstab
 from jaxtyping import Array, Float
 
-from ..._arrays import constant, matmul, ratio
-from ..._status import Status, require
+from ..._backend import constant, matmul, one_hot
+from ..._base import Status, ratio, require
 from .._chain import ACCURACY, Chain
-from .._lanes import one_hot
 from .._pattern import Sparse
 
 _MOST_ROUNDS, _STEPS_A_ROUND = 8, 500

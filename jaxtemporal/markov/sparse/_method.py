@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from ..._machine import on_cpu
+from ..._backend import on_cpu
 from .._pattern import Graph
 from ._band import Band
 from ._dissection import dissect

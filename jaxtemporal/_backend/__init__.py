@@ -1,0 +1,38 @@
+"""All that knows XLA, cores and devices: compiling, kernels, batching, threads and probes."""
+
+from ._batching import flat_vmap, in_small_batches, map_in_tiles, over_chains
+from ._compiling import as_one_kernel, is_eager, jit_loop, jit_solver
+from ._devices import (
+    check_memory,
+    exclusive,
+    fill_on_cores,
+    free_memory,
+    from_each_host,
+    local_devices,
+    on_cpu,
+    workers,
+)
+from ._kernels import (
+    BLOCK,
+    FEWEST_LANES,
+    MOST_STATES_IN_LANES,
+    add_at,
+    add_up,
+    cell_sums,
+    constant,
+    diagonal,
+    dot,
+    einsum,
+    fused_sum,
+    greatest,
+    greatest_in_batch,
+    look_up,
+    matmul,
+    matvec,
+    one_hot,
+    row_sums,
+    scan_steps,
+    scatter,
+    vecmat,
+)
+from ._traced import Traced

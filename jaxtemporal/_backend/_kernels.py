@@ -1,0 +1,138 @@
+"""Products and sums for one chain, or for many small chains side by side on a last axis, the lanes.
+
+A row of 4 or 8 numbers is too short for a CPU's vector unit, and `vmap` puts its batch first, where
+XLA cannot vectorise over it. Code written with these helpers runs in either layout.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, UInt32
+
+from ._compiling import as_one_kernel
+from ._devices import on_cpu
+
+# XLA unrolls shorter loops instead of vectorising them.
+FEWEST_LANES = 48
+MOST_STATES_IN_LANES = 24
+# Many rows this short are added up term by term, which XLA fuses.
+_FEW_SLOTS = 12
+
+
+def fused_sum(array: Array, axis: int) -> Array:
+    """Spelled so that XLA fuses it. A plain sum goes to a library call, three times slower here."""
+    return lax.reduce(array, array.dtype.type(0), lambda total, term: total - (-term), (axis,))
+
+
+def row_sums(matrix: Float[Array, "S D *lanes"]) -> Float[Array, "S *lanes"]:
+    if matrix.shape[1] <= _FEW_SLOTS < len(matrix) // _FEW_SLOTS:
+        return add_up(matrix.swapaxes(0, 1))
+    if matrix.ndim == 2:
+        return matmul(matrix, jnp.ones(matrix.shape[1], matrix.dtype))
+    return fused_sum(matrix, 1)
+
+
+def cell_sums(by_edge: Float[Array, "A S D"]) -> Float[Array, "A S"]:
+    return jax.vmap(row_sums)(by_edge)
+
+
+def matvec(matrix: Float[Array, "S S *lanes"], vector: Array) -> Float[Array, "S *lanes"]:
+    return matmul(matrix, vector) if matrix.ndim == 2 else fused_sum(matrix * vector[None], 1)
+
+
+def vecmat(vector: Array, matrix: Float[Array, "S S *lanes"]) -> Float[Array, "S *lanes"]:
+    return matmul(vector, matrix) if matrix.ndim == 2 else fused_sum(vector[:, None] * matrix, 0)
+
+
+def dot(left: Float[Array, "S *lanes"], right: Array) -> Float[Array, "*lanes"]:
+    return matmul(left, right) if left.ndim == 1 else fused_sum(left * right, 0)
+
+
+def one_hot(state: Array, states: int) -> Bool[Array, "S *lanes"]:
+    return lax.broadcasted_iota(state.dtype, (states, *state.shape), 0) == state[None]
+
+
+def diagonal(matrix: Float[Array, "S S *lanes"]) -> Float[Array, "S *lanes"]:
+    return lax.collapse(matrix, 0, 2)[:: len(matrix) + 1]
+
+
+# A GPU would otherwise round the factors to TF32.
+matmul = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
+einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
+
+
+def add_up(terms: Iterable[Array]) -> Array:
+    """A sum of a few arrays, spelled out so that XLA fuses it with the work around it."""
+    return functools.reduce(operator.add, terms)
+
+
+def constant(table: np.ndarray) -> Array:
+    """A large table, hidden from XLA, which would take minutes to fold the work on it."""
+    return jax.lax.optimization_barrier(jnp.asarray(table))
+
+
+def look_up(table: Array, index: Any) -> Array:
+    """A gather with no checks, for indices that are in range by construction."""
+    return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def add_at(sums: Array, index: Array, terms: Array) -> Array:
+    """A scatter of terms, which drops those whose index is past the end."""
+    return sums.at[index].add(terms, mode="drop", wrap_negative_indices=False)
+
+
+def greatest(values: Array) -> Array:
+    """A place of the greatest value. `argmax` is not vectorised, and takes five times as long."""
+    return jnp.where(values == values.max(), jnp.arange(len(values), dtype=jnp.int32), 0).max()
+
+
+@jax.custom_batching.custom_vmap
+def greatest_in_batch(count: Array) -> Array:
+    """Under `vmap`, one value for all elements, so that a loop on it keeps them in step."""
+    return count
+
+
+@greatest_in_batch.def_vmap
+def _(size: int, has_axes: list[bool], counts: Array) -> tuple[Array, bool]:
+    return greatest_in_batch(counts.max()), False
+
+
+BLOCK = 64
+
+
+def scan_steps(
+    take: Callable[[Any, Any], tuple[Any, Any]],
+    carry: Any,
+    steps: Any,
+    at_once: int = BLOCK,
+    *,
+    whole: bool = True,
+) -> Any:
+    """`lax.scan` over a block, in few kernels: on a CPU, in one if it may be compiled `whole`."""
+    if not on_cpu():
+        return lax.scan(take, carry, steps, unroll=at_once)
+    scan = functools.partial(lax.scan, take)
+    return as_one_kernel(scan, carry, steps) if whole else scan(carry, steps)
+
+
+def scatter(sums: Array, counters: UInt32[Array, "T lanes"], valid: Array, terms: Any) -> Array:
+    """Add terms to each lane's own sums."""
+    lanes, size = sums.shape
+    position = lax.iota(jnp.uint32, counters.size)
+    if on_cpu():
+        # XLA vectorises the indices only if they are made flat.
+        step, lane = divmod(position, lanes)
+    else:
+        # Neighbouring threads then add to neighbouring sums, which is up to four times faster.
+        lane, step = divmod(position, len(counters))
+        counters, terms = counters.T, jnp.transpose(terms)
+    index = jnp.where(step < valid.sum(dtype=jnp.uint32), lane * size + counters.ravel(), sums.size)
+    terms = jnp.broadcast_to(terms, counters.shape).ravel()
+    flat = add_at(sums.ravel(), index, terms)
+    return flat.reshape(sums.shape)

@@ -1,0 +1,5 @@
+"""The error and the power of an experiment, from formulas."""
+
+from ._error import ExactError, exact_error
+from ._outlook import Normal, outlook
+from ._power import detectable_effect, power, steps_needed

@@ -1,0 +1,153 @@
+"""The mean and variance of a weighted sum of a run's rewards, in time logarithmic in its length.
+
+With drawn windows, the term that opens in window i is the reward of the steps that look back to it:
+the late part of window i + k and the early part of the next, if all windows between share one arm.
+Working back from the end of the run, `_Future` keeps the moments of the terms still to open, and of
+those already open. After 2k + 3 windows only the former still change, by a fixed linear map, whose
+power crosses the rest of the run.
+
+Every window is charged the terms' usual mean, so that a variance is no difference of large numbers.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jaxtyping import Array, Float
+
+from .._backend import einsum, matmul
+from ..optimal import mixed_chain
+from ._moments import Moments, chained, iterate, repeat, visits
+from ._windows import Row, Window
+
+
+class Draws(NamedTuple):
+    """A window's chance of each arm in each state, times its weight to the powers 0, 1 and 2."""
+
+    policy: Float[Array, "A S"]
+    once: Float[Array, "A S"]
+    twice: Float[Array, "A S"]
+
+
+class _Future(NamedTuple):
+    """Moments from each state, of the sum T of later terms and the rest V of one open d windows."""
+
+    mean: Float[Array, " S"]
+    square: Float[Array, " S"]
+    open_mean: Float[Array, "A d S"]
+    open_by_later: Float[Array, "A d S"]
+    open_by_open: Float[Array, "A d d S"]
+
+
+def usual_law(law: Float[Array, " S"], moves: Array, count: Array) -> Float[Array, " S"]:
+    """The law of the state, averaged over so many moves."""
+    total = visits(law, moves, jnp.maximum(count, 1))
+    return total / total.sum()
+
+
+def alternating_sum(row: Row, law: Float[Array, " S"]) -> tuple[Array, Array]:
+    """The mean and variance of the late parts' sum, when the arms take turns."""
+    windows = [row.regular.late(arm) for arm in range(len(row.regular.moves))]
+    rounds, spare = jnp.divmod(row.regulars, len(windows))
+    end = row.last.late(spare)
+    for arm in reversed(range(len(windows) - 1)):
+        end = optax.tree.where(arm < spare, windows[arm].then(end), end)
+    one_round = functools.reduce(Moments.then, windows)
+    usual = lax.stop_gradient(one_round)
+    charge = matmul(usual_law(lax.stop_gradient(law), usual.moves, rounds), usual.mean)
+    (run,) = repeat(Moments.then, one_round.charged(charge), [rounds], [end])
+    return _from_start(law, run.mean, run.square, charge * rounds.astype(law.dtype))
+
+
+def drawn_sum(row: Row, draws: Draws, law: Array, usual: Array, memory: int) -> tuple[Array, Array]:
+    """The mean and variance of the terms' sum, from the first state's law and the usual state's."""
+    regular, back = row.regular, row.back
+    moves = mixed_chain(regular.moves, draws.policy)
+    term = _one_term(regular, draws, moves, back, memory)
+    charge = lax.stop_gradient(matmul(usual, term.mean))
+    term = term.charged(charge)._replace(moves=moves)
+    ages = jnp.arange(memory + 1, dtype=back.dtype)[:, None]
+    pays = (ages == jnp.stack([back + 1, back])[None]).astype(law.dtype)
+    rules = draws, pays, charge
+
+    def step_back(carry: tuple, turn: Array, constants: tuple) -> tuple:
+        (future, _, delayed), (window, rules, back) = carry, constants
+        earlier = _one_window(future, window, *rules)
+        return earlier, future.square, jnp.where(turn == back, earlier.mean, delayed)
+
+    def walk(future: _Future, turns: Array) -> tuple:
+        start = future, future.square, future.mean
+        return iterate(step_back, start, (regular, rules, back), turns, 2 * memory + 1)
+
+    arms, slots = len(draws.policy), memory + 1
+    shapes = (1,), (1,), (arms, slots, 1), (arms, slots, 1), (arms, slots, slots, 1)
+    ending = _one_window(
+        _Future(*(jnp.zeros(each, law.dtype) for each in shapes)), row.last, *rules
+    )
+    walked = jnp.minimum(row.regulars, 2 * back + 3)
+    near, previous_square, delayed = walk(ending, walked)
+
+    # The map sends the mean k + 2 windows on, and the next square, to the square.
+    own = near.square - matmul(moves, previous_square) - 2 * matmul(term.joint, delayed)
+    end = Moments.nothing(jnp.ones_like(moves[:, :1]))
+    end = end._replace(mean=term.mean + matmul(moves, delayed), square=near.square)
+    (far,) = repeat(Moments.then, term._replace(square=own), [row.regulars - walked], [end])
+    caught_up = walk(near._replace(mean=far.mean), back + 1)[0]._replace(square=far.square)
+    run = optax.tree.where(row.regulars > walked, caught_up, near)
+    if row.first is not None:
+        run = _one_window(run, row.first, *rules)
+    windows = row.regulars + 1 + int(row.first is not None)
+    return _from_start(law, run.mean, run.square, charge * windows.astype(law.dtype))
+
+
+def _one_term(window: Window, draws: Draws, moves: Array, back: Array, memory: int) -> Moments:
+    """The first moments of a term, and the moves of the k + 2 windows that it spans."""
+    onward = draws.once[..., None] * window.moves
+    early, late = (draws.once[..., None] * window.joint[:, part] for part in range(2))
+    closing = matmul(late, moves) + matmul(onward, early), chained(moves, moves)
+
+    def widen(carry: tuple, _: Array, factors: tuple) -> tuple:
+        return matmul(factors[0], carry[0]), chained(factors[1], carry[1])
+
+    joint, spanned = iterate(widen, closing, (onward, moves), back, memory - 1)
+    mean = joint.sum(axis=(0, 2))
+    return Moments(spanned, joint.sum(axis=0), mean, jnp.zeros_like(mean))
+
+
+def _one_window(
+    later: _Future, window: Window, draws: Draws, pays: Float[Array, "d 2"], charge: Array
+) -> _Future:
+    """The future from the start of a window, given that from its end."""
+
+    def older(values: Array, *axes: int) -> Array:
+        padding = [(-int(axis in axes), int(axis in axes), 0) for axis in range(values.ndim)]
+        return lax.pad(values, jnp.zeros_like(charge), padding)
+
+    def carried(values: Array) -> Array:
+        return einsum("axy,a...y->a...x", window.moves, values)
+
+    once, twice = draws.once[:, None], draws.twice[:, None, None]
+    rest = older(later.open_mean, 1)
+    mean = once * (carried(rest) + einsum("dp,apx->adx", pays, window.mean))
+    paid_by_rest = einsum("dp,apxy,aey->adex", pays, window.joint, rest)
+    paid_by_paid = einsum("dp,eq,apqx->adex", pays, pays, window.products)
+    pairs = carried(older(later.open_by_open, 1, 2)) + paid_by_paid
+    pairs = twice * (pairs + paid_by_rest + paid_by_rest.swapaxes(1, 2))
+    paid_by_later = einsum("dp,apxy,y->adx", pays, window.joint, later.mean)
+    by_later = once * (carried(older(later.open_by_later, 1)) + paid_by_later)
+
+    def expected(values: Array) -> Array:
+        return (draws.policy * matmul(window.moves, values)).sum(axis=0)
+
+    new, ahead = mean[:, 0].sum(axis=0), expected(later.mean)
+    square = (pairs[:, 0, 0] + 2 * by_later[:, 0]).sum(axis=0) + expected(later.square)
+    square += charge * (charge - 2 * (new + ahead))
+    by_later += pairs[:, :, 0] - charge * mean
+    return _Future(new + ahead - charge, square, mean, by_later, pairs)
+
+
+def _from_start(law: Array, mean: Array, square: Array, charged: Array) -> tuple[Array, Array]:
+    mean = matmul(law, mean)
+    return mean + charged, jnp.maximum(matmul(law, square) - mean**2, 0)

@@ -1,0 +1,95 @@
+"""Influence terms: how far each step, or each batch of steps, has moved an estimate.
+
+To first order, a smooth function of a tally is a sum over steps. A step along an edge whose rewards
+have mean m, and which pays R, adds
+
+    per_step + per_reward · (R − m) + per_square · (R − m)²,
+
+and the three coefficients are the function's gradient in the tally. If the state hides something,
+neighbouring terms are correlated, but the sums over long batches hardly are. Their spread gives a
+standard error that does not assume a Markov state.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+from .._backend import add_up, einsum
+from .._base import Numbers, Status, ratio, require
+from ..markov import Tally, against_control
+from ._intervals import Estimate, batch_interval, check_estimate
+
+Aux = TypeVar("Aux")
+
+
+class Influence(NamedTuple):
+    """The coefficients above, for each of a function's outputs. They are zero on unseen edges."""
+
+    per_step: Float[Array, "outputs A S D"]
+    per_reward: Float[Array, "outputs A S D"]
+    per_square: Float[Array, "outputs A S D"]
+
+    def by_arm(self, tally: Tally, part: Tally) -> Float[Array, "A outputs"]:
+        """The sum of the terms of each arm's steps in a part of the tally."""
+        counts, shift = part.counts.astype(tally.mean.dtype), part.mean - tally.mean
+        sums = counts, counts * shift, part.spread + counts * shift**2
+        return add_up(einsum("oaxy,axy->ao", *pair) for pair in zip(self, sums, strict=True))
+
+
+def influence(
+    function: Callable[[Tally], tuple[Array, Aux]], tally: Tally
+) -> tuple[Influence, Aux]:
+    """Differentiate the first result of a function of the tally, and pass its second on."""
+
+    def outputs(counts: Array, mean: Array, spread: Array) -> tuple[Array, Aux]:
+        values, aux = function(Tally(counts, mean, spread, tally.pattern))
+        return jnp.ravel(values).astype(mean.dtype), aux
+
+    counts = tally.counts.astype(tally.mean.dtype)
+    gradient = jax.jacrev(outputs, (0, 1, 2), has_aux=True)
+    (per_step, per_mean, per_square), aux = gradient(counts, tally.mean, tally.spread)
+    coefficients = per_step, per_mean / counts[None], per_square
+    return Influence(*(jnp.where(counts[None] > 0, each, 0) for each in coefficients)), aux
+
+
+def batch_residuals(totals: Numbers, weights: Numbers) -> tuple[Numbers, Numbers]:
+    """Each batch's total less its share of all batches', and those shares. Batches come first.
+
+    A batch pulls the overall mean towards itself, and dividing by √(1 − share) undoes that.
+    """
+    xp = totals.__array_namespace__()
+    weight = weights.sum(axis=0, keepdims=True)
+    shares = weights / xp.where(weight == 0, 1, weight)
+    residuals = totals - shares * totals.sum(axis=0, keepdims=True)
+    return residuals / xp.sqrt(xp.where(shares < 1, 1 - shares, 1)), shares
+
+
+def robust_estimate(finish: Callable[[Tally], Estimate], tally: Tally, batches: Tally) -> Estimate:
+    """An estimator's result on a tally, with an interval from the same steps' tallies by batch."""
+
+    def estimate(tally: Tally) -> tuple[Array, Estimate]:
+        found = finish(tally)
+        check_estimate(found, len(tally.counts))
+        return found.estimate, found
+
+    terms, found = influence(estimate, tally)
+    totals = jax.vmap(terms.by_arm, (None, 0))(tally, batches)
+    steps = batches.visits.sum(axis=2, keepdims=True).astype(totals.dtype)
+    residuals, shares = batch_residuals(totals, steps)
+    by_effect = jnp.pad(residuals.sum(axis=1), ((0, 0), (1, 0)))
+    return batch_interval(found.estimate, by_effect, shares[..., 0], found.status)
+
+
+def compare_ratios(
+    totals: Float[Array, "batches A"], weights: Float[Array, "batches A"], inflation: ArrayLike = 1
+) -> Estimate:
+    """Each arm's total over its weight, less arm 0's, with the variance times `inflation`."""
+    weight = weights.sum(axis=0)
+    means = ratio(totals.sum(axis=0), weight)
+    residuals, shares = batch_residuals(ratio(totals, weight[None]), weights)
+    status = require((weight > 0).all(), Status.NOT_IDENTIFIED)
+    effects = against_control(means - means[0])
+    return batch_interval(effects, residuals - residuals[:, :1], shares, status, inflation)

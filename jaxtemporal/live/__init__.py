@@ -1,0 +1,3 @@
+"""The online design for a live system, one step at a time."""
+
+from ._experiment import Experiment

@@ -1,1 +1,0 @@
-"""The online design for a live system, one step at a time."""
