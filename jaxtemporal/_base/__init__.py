@@ -11,6 +11,7 @@ from ._arrays import (
     as_seed,
     bit_length,
     check_fields,
+    check_shape,
     float_dtype,
     is_ours,
     ratio,

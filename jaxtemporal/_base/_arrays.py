@@ -1,8 +1,11 @@
 """Small array helpers shared by every layer."""
 
+import contextlib
 import operator
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -119,3 +122,14 @@ def check_fields(module: Any) -> None:
 def is_ours(thing: Any) -> bool:
     """Whether a function, a class or an object's class is the package's, rather than a user's."""
     return getattr(thing, "__module__", "").partition(".")[0] == "jaxtemporal"
+
+
+def check_shape(array: Array | np.ndarray, shapes: Sequence[tuple], message: str) -> None:
+    """Refuse an array that has none of these shapes, in chex's notation.
+
+    The message is completed with the shape that was found.
+    """
+    for shape in shapes:
+        with contextlib.suppress(AssertionError):
+            return chex.assert_shape(array, shape)
+    raise ValueError(f"{message}, not {array.shape}.")
