@@ -1,14 +1,25 @@
 """From an estimate to its interval: influence terms, batches, quantiles, and enough data."""
 
-from ._batches import BATCHES, Batches
+import jaxtemporal.inference._thresholds as thresholds
+
+from ._batches import Batches, doublings
 from ._influence import Influence, batch_residuals, compare_ratios, influence, robust_estimate
 from ._intervals import (
-    CONFIDENCE,
     Estimate,
     check_estimate,
+    cluster_test,
+    permutation_test,
     sequence_width,
     student_quantile,
-    student_width,
-    welch_freedom,
+    t_quantile,
 )
-from ._support import LARGE_SAMPLE, SMOOTHED_FIT, Support, fit_support
+from ._thresholds import (
+    AVERAGE_DEGREES_OF_FREEDOM,
+    BATCHES,
+    CONFIDENCE,
+    LARGE_SAMPLE,
+    LEAST_COVERED,
+    SMOOTHED_FIT,
+    Support,
+    fit_support,
+)

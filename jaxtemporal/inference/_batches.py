@@ -1,24 +1,33 @@
-"""Sums over 20 to 40 consecutive batches of whole windows, and the interval that they give.
+"""Sums over 20 to 40 consecutive batches of whole windows.
 
 Neighbouring steps and windows are correlated, but long batches hardly are. A run's length is not
 known in advance, so as it grows, batches double in length by merging with their neighbours.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from .._backend import fused_sum
 from .._base import bit_length
 from ..markov import Block
+from ._thresholds import MOST_BATCHES
 
-_BATCHES = 40
-# A run whose length is known in advance is cut into this many.
-BATCHES = 20
+Position = TypeVar("Position", int, Array)
+
+
+def doublings(position: Position) -> Position:
+    """How often batches have doubled, once a run has reached this position, counted from 0.
+
+    Every position p so far then lies in batch p >> doublings.
+    """
+    full = position // MOST_BATCHES
+    return max(full, 0).bit_length() if isinstance(full, int) else bit_length(full)
 
 
 class Batches(NamedTuple):
@@ -28,22 +37,23 @@ class Batches(NamedTuple):
     doublings: Int[Array, "*lanes"]
 
     @staticmethod
-    def empty(*tables: tuple[int, Any]) -> "Batches":
+    def empty(*tables: tuple[int, DTypeLike]) -> "Batches":
         """Takes each table's number of columns and dtype."""
-        sums = tuple(jnp.zeros((_BATCHES, columns), dtype) for columns, dtype in tables)
+        sums = tuple(jnp.zeros((MOST_BATCHES, columns), dtype) for columns, dtype in tables)
         return Batches(sums, jnp.int32(0))
 
     def add(self, block: Block, terms: Sequence[Array], shortest: ArrayLike = 1) -> "Batches":
-        """Add a block in lanes, given each table's terms. A table of one column takes all arms."""
+        """Add a block of steps, whose last axis is the replications, given each table's terms.
+
+        A table has a column for each arm, or one for them all. No batch is under `shortest` steps.
+        """
         first, last = block.step[0, 0], block.last(block.step)[0]
         least = bit_length(shortest - 1)
-        before, after = (
-            jnp.maximum(bit_length(step // _BATCHES), least) for step in (first - 1, last)
-        )
+        before, after = (jnp.maximum(doublings(step), least) for step in (first - 1, last))
 
         def merge(sums: Array) -> Array:
-            merged = jnp.arange(_BATCHES, dtype=after.dtype) >> (after - before)
-            return jax.ops.segment_sum(sums, merged, _BATCHES)
+            merged = jnp.arange(MOST_BATCHES, dtype=after.dtype) >> (after - before)
+            return jax.ops.segment_sum(sums, merged, MOST_BATCHES)
 
         def add_batch(carry: tuple[tuple, Array]) -> tuple[tuple, Array]:
             tables, batch = carry
@@ -62,7 +72,7 @@ class Batches(NamedTuple):
             )
             return tables, jnp.maximum(batch + 1, first >> after)
 
-        grows = bit_length(last // _BATCHES) > bit_length((first - 1) // _BATCHES)
+        grows = doublings(last) > doublings(first - 1)
         sums = lax.cond(grows, lambda: tuple(map(merge, self.sums)), lambda: self.sums)
         # Nearly every block lies in one batch, or ends a window from an earlier one.
         start = add_batch((sums, block.window[0] >> after))

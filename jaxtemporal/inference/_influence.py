@@ -38,6 +38,10 @@ class Influence(NamedTuple):
         sums = counts, counts * shift, part.spread + counts * shift**2
         return add_up(einsum("oaxy,axy->ao", *pair) for pair in zip(self, sums, strict=True))
 
+    def on_totals(self, tally: Tally) -> tuple[Array, Array]:
+        """The weights on an edge's count and total reward, if the function ignores the spread."""
+        return self.per_step - self.per_reward * tally.mean[None], self.per_reward
+
 
 def influence(
     function: Callable[[Tally], tuple[Array, Aux]], tally: Tally

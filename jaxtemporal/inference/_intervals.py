@@ -1,46 +1,46 @@
-"""Student's t for a difference of two means, each made of a few clusters of steps."""
+"""From a standard error to an interval: every quantile that the package uses.
+
+An interval is the estimate give or take a quantile times its standard error. The quantile is
+
+- the normal one, if the error comes from a model;
+- Student's, if it comes from a few batches or clusters. One that holds a share s of an arm's steps
+  adds s² to that arm's variance, so the arm in effect has 1 / Σ s² of them. Welch's formula
+  combines two arms' numbers into degrees of freedom;
+- that of the z-scores under permuted arms, if nothing is assumed of the series;
+- that of a confidence sequence, if the interval may be read at any time.
+"""
 
 from collections.abc import Callable
 from statistics import NormalDist
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from .._base import Printable, Status, first_failure, nan_on_failure, ratio
+from .._base import Numbers, Printable, Status, first_failure, nan_on_failure, ratio
 from ..markov import against_control
+from ._thresholds import CONFIDENCE, MOST_WIDENING_IGNORED, TIGHTEST_AT_STEPS
 
-
-def welch_freedom(squared_shares: Any, divide: Callable[..., Any] = ratio) -> Any:
-    """For each arm against arm 0, given the sums of each arm's clusters' squared shares.
-
-    Such a sum is one over the number of clusters that an arm in effect has.
-    """
-    noise = divide(squared_shares**3, 1 - squared_shares)
-    return divide((squared_shares + squared_shares[0]) ** 2, noise + noise[0])
-
-
-def student_quantile(
-    squared_shares: Float[Array, " A"], most_freedom: ArrayLike = np.inf
-) -> Float[Array, " A"]:
-    """For each arm against arm 0, with Welch's degrees of freedom."""
-    from scipy.special import stdtrit
-
-    # The quantile is nearly linear in one over the degrees of freedom.
-    grid = np.linspace(1e-9, 1, 361)
-    quantiles = stdtrit(1 / grid, (1 + CONFIDENCE) / 2)
-    inverse = 1 / jnp.clip(welch_freedom(squared_shares), 1, most_freedom)
-    return jnp.interp(inverse, grid.astype(inverse.dtype), quantiles.astype(inverse.dtype))
-
-
-CONFIDENCE = 0.95
-_NORMAL_QUANTILE = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
+# The probability below the upper end of a two-sided interval.
+_UPPER = (1 + CONFIDENCE) / 2
+_NORMAL_QUANTILE = NormalDist().inv_cdf(_UPPER)
 
 
 class Estimate(Printable):
-    """An effect with its 95% interval: scalars for two arms, else an entry for each treatment."""
+    """An effect with its 95% interval: scalars for two arms, else an entry for each treatment.
+
+    Attributes:
+        estimate: each treatment's long-run mean reward less the control's.
+        standard_error: the estimate's.
+        lower, upper: the ends of the interval.
+        status: a `Status`. Unless it is OK, the other fields are NaN.
+
+    Examples:
+        >>> found = Estimate.with_interval(1.0, 0.5)
+        >>> print(f"{found.lower:.2f} to {found.upper:.2f}")
+        0.02 to 1.98
+    """
 
     estimate: Float[Array, "*effects"]
     standard_error: Float[Array, "*effects"]
@@ -55,7 +55,21 @@ class Estimate(Printable):
         status: ArrayLike = Status.OK,
         quantile: ArrayLike = _NORMAL_QUANTILE,
     ) -> "Estimate":
-        """The estimate give or take `quantile` standard errors, or NaN after a failure."""
+        """The estimate give or take `quantile` standard errors.
+
+        Args:
+            estimate: the effect, or one for each treatment.
+            standard_error: of the same shape.
+            status: anything but OK makes the numbers NaN.
+            quantile: by default the normal one, 1.96.
+
+        Returns:
+            The estimate with its interval.
+
+        Examples:
+            >>> print(Estimate.with_interval(1.0, 0.5, quantile=3.0).upper)
+            2.5
+        """
         estimate, standard_error = jnp.asarray(estimate), jnp.asarray(standard_error)
         status = jnp.asarray(status, jnp.int32)
         margin = quantile * standard_error
@@ -63,13 +77,25 @@ class Estimate(Printable):
         return Estimate(*nan_on_failure(status, values), status)
 
     def unless(self, failure: Array) -> "Estimate":
-        """This estimate, or NaN and the given status if that is not OK."""
+        """Void this estimate if something else has failed.
+
+        Args:
+            failure: a `Status`, as an integer array.
+
+        Returns:
+            This estimate if `failure` is OK, and otherwise NaN with that status.
+
+        Examples:
+            >>> failure = jnp.int32(Status.NOT_IDENTIFIED)
+            >>> print(Estimate.with_interval(1.0, 0.5).unless(failure).estimate)
+            nan
+        """
         status = first_failure(failure, jnp.int32(self.status))
         values = self.estimate, self.standard_error, self.lower, self.upper
         return Estimate(*nan_on_failure(status, values), status)
 
 
-def check_estimate(found: Any, arms: int) -> None:
+def check_estimate(found: object, arms: int) -> None:
     """Name what is wrong with the result of a user's estimator."""
     if not isinstance(found, Estimate):
         raise TypeError(f"An estimator's finish must return an Estimate, not {found!r}.")
@@ -88,7 +114,7 @@ def batch_interval(
     status: Array,
     inflation: ArrayLike = 1,
 ) -> Estimate:
-    """Given each batch's influence on each arm's effect, and its share of that arm's steps."""
+    """An interval, given each batch's influence on each effect and share of each arm's steps."""
     variance = (influence**2).sum(axis=0) * inflation
     alone = (shares == 1).any(axis=0) | jnp.isinf(inflation)
     error = jnp.where(alone | alone[0], jnp.inf, jnp.sqrt(variance))
@@ -99,21 +125,83 @@ def batch_interval(
     )
 
 
-_TIGHTEST_AT = 20_000
+def t_quantile(degrees_of_freedom: float | np.ndarray) -> np.ndarray:
+    """The standard errors each side in Student's interval. It runs on the host, and is exact."""
+    from scipy.special import stdtrit
+
+    return stdtrit(degrees_of_freedom, _UPPER)
 
 
-def sequence_width(steps: int) -> float:
+def student_quantile(
+    squared_shares: Float[Array, " A"], most_freedom: ArrayLike = np.inf
+) -> Float[Array, " A"]:
+    """For each arm against arm 0, with Welch's degrees of freedom, or `most_freedom` if less."""
+    # JAX has no such quantile. It is nearly linear in one over the degrees of freedom.
+    grid = np.linspace(1e-9, 1, 361)
+    quantiles = t_quantile(1 / grid)
+    inverse = 1 / jnp.clip(_welch_degrees(squared_shares, ratio), 1, most_freedom)
+    return jnp.interp(inverse, grid.astype(inverse.dtype), quantiles.astype(inverse.dtype))
+
+
+def _welch_degrees(squared_shares: Numbers, divide: Callable[..., Numbers]) -> Numbers:
+    """Welch's degrees of freedom for each arm against arm 0, given each arm's Σ s²."""
+    noise = divide(squared_shares**3, 1 - squared_shares)
+    return divide((squared_shares + squared_shares[0]) ** 2, noise + noise[0])
+
+
+def cluster_test(
+    z_scores: Float[np.ndarray, " treatments"],
+    variances: Float[np.ndarray, " A"],
+    squared_shares: Float[np.ndarray, " A"],
+    clusters: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each treatment's quantile and p-value, given the clustered variances of the arms' levels.
+
+    The degrees of freedom are one less than the clusters, unless an arm has few of them. That arm's
+    variance is then too uncertain, which Welch's test allows for. It may also have missed a rare
+    outcome, which the variance pooled over the arms allows for. The widest of the three is taken.
+    """
+    from scipy.special import stdtr
+
+    def both(by_arm: np.ndarray) -> np.ndarray:
+        return by_arm[1:] + by_arm[0]
+
+    shares, degrees = squared_shares, np.full(len(z_scores), clusters - 1.0)
+    scale, widest = np.ones_like(degrees), MOST_WIDENING_IGNORED * t_quantile(degrees)
+    unbiased = both(shares / (1 - shares)) / both(shares) * (1 - 1 / clusters)
+    pooled = both(variances / shares**2) / both(1 / shares) * both(shares)
+    for its_degrees, inflation in (
+        (_welch_degrees(shares, np.divide)[1:], unbiased),
+        (degrees, pooled / np.maximum(both(variances), np.finfo(float).tiny)),
+    ):
+        its_scale = np.sqrt(inflation)
+        width = its_scale * t_quantile(its_degrees)
+        degrees, scale = np.where(width > widest, [its_degrees, its_scale], [degrees, scale])
+        widest = np.maximum(width, widest)
+    return scale * t_quantile(degrees), 2 * stdtr(degrees, -z_scores / scale)
+
+
+def permutation_test(
+    z_scores: Float[np.ndarray, "*effects"], permuted: Float[np.ndarray, "permutations *effects"]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The quantiles and p-values of absolute z-scores. A permutation that gave none is left out."""
+    schedules = 1 + np.isfinite(permuted).sum(axis=0)
+    # The small term keeps a product that should be whole from rounding down.
+    extreme = np.floor((1 - CONFIDENCE) * schedules + 1e-9).astype(int)
+    ranked = np.concatenate([np.full_like(permuted[:1], np.inf), -np.sort(-permuted, axis=0)])
+    p_values = (1 + (permuted >= z_scores).sum(axis=0)) / schedules
+    return np.take_along_axis(ranked, extreme[None], axis=0)[0], p_values
+
+
+def sequence_width(steps: int, batches: int | None = None) -> float:
     """The standard errors each side in the Gaussian-mixture asymptotic confidence sequence.
 
     After Waudby-Smith, Arbour, Sinha, Kennedy and Ramdas, with their approximation of the best ρ².
+    If the error comes from a few `batches`, it is Student's quantile with the same tail.
     """
-    surprise = -2 * np.log(1 - CONFIDENCE)
-    time = steps * (surprise + np.log1p(surprise)) / _TIGHTEST_AT
-    return np.sqrt((1 + 1 / time) * (np.log1p(time) + surprise))
-
-
-def student_width(width: float, batches: int) -> float:
-    """The width with as little chance beyond it, when the error comes from so few batches."""
     from scipy.special import ndtr, stdtrit
 
-    return -stdtrit(batches - 1, ndtr(-width))
+    level = -2 * np.log(1 - CONFIDENCE)
+    time = steps * (level + np.log1p(level)) / TIGHTEST_AT_STEPS
+    width = np.sqrt((1 + 1 / time) * (np.log1p(time) + level))
+    return width if batches is None else -stdtrit(batches - 1, ndtr(-width))

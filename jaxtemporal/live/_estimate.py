@@ -9,7 +9,7 @@ import numpy as np
 from .._backend import jit_solver
 from .._base import format_numbers, format_table
 from ..estimators import gains
-from ..inference import CONFIDENCE, Estimate, sequence_width, student_width
+from ..inference import CONFIDENCE, Estimate, sequence_width
 from ..markov import DEFAULT_PRIOR, PoissonSolution, Tally, fit
 from ._history import BLOCK_STEPS, History
 from ._sequence import MEMORIES, batch_error, memory
@@ -59,7 +59,7 @@ def live_estimate(history: History, arms: tuple[Any, ...]) -> LiveEstimate:
     if not (waiting := _reason_to_wait(history, mle, chains, settling)):
         width, between = sequence_width(steps), batch_error(batches, chains)
         error = np.maximum(mle.standard_error, between)
-        margins = width * mle.standard_error, student_width(width, len(batches)) * between
+        margins = width * mle.standard_error, sequence_width(steps, len(batches)) * between
         margin = np.maximum(*margins) / (1 - settling / steps)
     centre = np.nan_to_num(mle.estimate)
     numbers = (np.array(each) for each in (mle.estimate, error, centre - margin, centre + margin))

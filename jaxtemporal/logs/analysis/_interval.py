@@ -5,11 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from ...inference import CONFIDENCE, welch_freedom
+from ...inference import cluster_test, permutation_test
 from ._levels import Contrasts, Levels
-
-# The usual interval stands unless it is too short by this factor.
-_TOLERATED = 1.05
 
 
 class Interval(NamedTuple):
@@ -22,42 +19,15 @@ class Interval(NamedTuple):
 
     @staticmethod
     def by_student(levels: Levels, clusters: int, squared_shares: np.ndarray) -> "Interval":
-        """With one degree of freedom less than the clusters, unless an arm has few of them.
-
-        That arm's variance is then too uncertain, which Welch's test allows for. It may also have
-        missed a rare outcome, which the variance pooled over the arms allows for.
-        """
-        from scipy.special import stdtr, stdtrit
-
-        found, chance, shares = Contrasts.of(levels), (1 + CONFIDENCE) / 2, squared_shares
-        freedom = np.full(len(shares) - 1, clusters - 1.0)
-        wider = np.ones_like(freedom)
-
-        def both(by_arm: np.ndarray) -> np.ndarray:
-            return by_arm[1:] + by_arm[0]
-
-        variances, widest = levels.errors**2, _TOLERATED * stdtrit(freedom, chance)
-        unbiased = both(shares / (1 - shares)) / both(shares) * (1 - 1 / clusters)
-        pooled = both(variances / shares**2) / both(1 / shares) * both(shares)
-        for degrees, squared in (
-            (welch_freedom(shares, np.divide)[1:], unbiased),
-            (freedom, pooled / np.maximum(both(variances), np.finfo(float).tiny)),
-        ):
-            width = np.sqrt(squared) * stdtrit(degrees, chance)
-            freedom, wider = np.where(width > widest, [degrees, np.sqrt(squared)], [freedom, wider])
-            widest = np.maximum(width, widest)
-        margins = wider * stdtrit(freedom, chance) * found.errors
-        p_values = 2 * stdtr(freedom, -found.distances[0] / wider)
-        return Interval(levels.values[0], found, margins, p_values)
+        found, variances = Contrasts.of(levels), levels.errors**2
+        quantiles, p_values = cluster_test(found.distances[0], variances, squared_shares, clusters)
+        return Interval(levels.values[0], found, quantiles * found.errors, p_values)
 
     @staticmethod
-    def by_swaps(levels: Levels, by_chance: np.ndarray) -> "Interval":
-        """As wide as the swapped schedules call for. Those that gave no estimate do not count."""
-        found, schedules = Contrasts.of(levels), 1 + np.isfinite(by_chance).sum(axis=0)
-        extreme = np.floor((1 - CONFIDENCE) * schedules + 1e-9).astype(int)
-        ranked = np.concatenate([np.full_like(by_chance[:1], np.inf), -np.sort(-by_chance, axis=0)])
+    def by_swaps(levels: Levels, permuted: np.ndarray) -> "Interval":
+        found = Contrasts.of(levels)
+        quantiles, p_values = permutation_test(found.distances, permuted)
         with np.errstate(invalid="ignore"):
-            margins = np.take_along_axis(ranked, extreme[None], axis=0)[0] * found.errors
-        beyond = (1 + (by_chance >= found.distances).sum(axis=0)) / schedules
-        p_values = np.where(np.isnan(found.estimates), np.nan, beyond)[0]
+            margins = quantiles * found.errors
+        p_values = np.where(np.isnan(found.estimates), np.nan, p_values)[0]
         return Interval(levels.values[0], found, margins, p_values)

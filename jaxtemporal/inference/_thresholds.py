@@ -1,0 +1,150 @@
+"""The statistical thresholds of intervals, real logs and live experiments, each with its reason.
+
+They stand together so that they can be questioned. Few are theorems: most are conventions, and say
+what they cost or what they guard against. Limits on memory and time stay beside their code.
+
+A limit on a z-score sets a rate of false alarms. On data that meet the assumption, one test exceeds
+3 once in 370 times, 3.5 once in 2,150, and 4 once in 15,800.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool
+
+from .._base import Numbers
+
+# --- Intervals and power ---
+
+# Both are the usual conventions.
+CONFIDENCE = 0.95
+POWER = 0.8
+# Batches double in length when there would be more than this, which leaves half as many. Long
+# batches are nearly independent, and with 20 Student's quantile is only 7% above the normal one.
+MOST_BATCHES = 40
+# A run whose length is known in advance is cut into this many, the longest that doubling gives.
+BATCHES = MOST_BATCHES // 2
+# What 20 to 40 batches typically leave an average's interval. It is used to forecast power.
+AVERAGE_DEGREES_OF_FREEDOM = 28
+# A large-n error is refused unless this share of runs give both arms a window. Below a half, the
+# typical run has no estimate for the error to describe.
+LEAST_COVERED = 0.5
+# The usual clustered interval, which other packages also give, stands unless Welch's or the pooled
+# variance's is wider by this factor. An interval that is 5% too short still covers 93.8%.
+MOST_WIDENING_IGNORED = 1.05
+# With the log's own schedule these make 200, of which exactly 10 lie beyond the 95% quantile. A
+# whole number makes the test exact, and ten keep the quantile steady.
+PERMUTATIONS = round(10 / (1 - CONFIDENCE)) - 1
+# A log's moves fall into at most this many batches, which measure a standard error to 6%. They can
+# be shorter than the simulator's, because the permutations correct the interval's width.
+LOG_BATCHES = 128
+# A lift is given only if the control's level is this many standard errors from zero. Nearer than
+# that, Fieller's 95% interval for a ratio is unbounded.
+LEAST_CONTROL_Z = 2
+
+# --- Enough data ---
+
+
+class Support(NamedTuple):
+    """The rule for enough data: at most `most_thin` of each arm's weight lies in thin cells.
+
+    An estimate weighs each cell (arm, state); the MLE does so by the arm's stationary law. A cell
+    is thin if it has under `fewest_visits`.
+    """
+
+    fewest_visits: float | Array
+    most_thin: float | Array
+
+    def thin_share(self, weights: Numbers, visits: Numbers) -> Numbers:
+        """The share of each arm's weight that lies in thin cells."""
+        xp = weights.__array_namespace__()
+        return xp.where(visits < self.fewest_visits, weights, 0).sum(axis=-1)
+
+    def holds(self, weights: Numbers, visits: Numbers) -> Bool[ArrayLike, ""]:
+        """Whether every arm has enough data."""
+        return (self.thin_share(weights, visits) <= self.most_thin).all()
+
+
+# Below this, a fit with pseudo-counts says more about them than about the data.
+SMOOTHED_FIT = Support(fewest_visits=2, most_thin=1 / 3)
+# With no pseudo-counts, any thin cell can trap the fitted chain.
+LITERAL_FIT = Support(fewest_visits=30, most_thin=0.01)
+# Below this, an estimate is far from its normal limit. It is also a log's overlap check.
+LARGE_SAMPLE = Support(fewest_visits=10, most_thin=0.05)
+# Counts the visits of all arms together. The fit has to invent what follows a state that was
+# entered but never left, such as an episode's end, so hardly any weight may rest there.
+NO_DEAD_ENDS = Support(fewest_visits=1, most_thin=0.01)
+
+
+def fit_support(prior: ArrayLike) -> Support:
+    """What a fit with so many pseudo-counts needs."""
+    pairs = zip(SMOOTHED_FIT, LITERAL_FIT, strict=True)
+    return Support(*(jnp.where(jnp.greater(prior, 0), *pair) for pair in pairs))
+
+
+# Of separately drawn windows, on each arm. With 3 and 3 there are only 20 ways to assign the arms,
+# so no outcome could be rarer than 5%.
+FEWEST_WINDOWS = 4
+# Of a schedule that coins are yet to draw. Then 85% of schedules give each arm its fewest windows.
+FEWEST_COINS = 3 * FEWEST_WINDOWS
+# A sum over events is refused if more of the steps than this lie in windows with no event. Their
+# arms are unknown, and leaving them out raises both arms' levels by about this share.
+MOST_SILENT = 0.05
+# A group of states that never meets the others is fitted alone only if it has this share of the
+# moves. A smaller one is more likely a few stray rows than a system.
+LEAST_SYSTEM_SHARE = 0.002
+
+# --- How a log's arms were drawn ---
+
+# Beyond this z-score, windows or units agree too often to have had coins of their own. It is high
+# because a false alarm merges clusters, and so costs degrees of freedom.
+MOST_AGREEMENT_Z = 4
+# Two units with the same arms throughout share a schedule, if separate coins would give such a pair
+# with less than this probability. That is the rule's rate of false alarms.
+TWINS_PROBABILITY = 2e-3
+# Beyond this z-score, the state or a fixed effect predicts the arm. Up to ten such tests are made,
+# so about one fair log in 200 fails one of them.
+MOST_IMBALANCE_Z = 3.5
+
+# --- The checks on a log's estimates ---
+
+# The mean of exp(−age in window / mixing time). It is roughly the share of the effect through the
+# state that the difference in means misses.
+MOST_UNSETTLED = 0.05
+# Each arm must have run for this many mixing times: about ten independent stretches.
+FEWEST_MIXING_TIMES = 20
+# The Markov check sums the past over these numbers of steps, to see short and long memory alike.
+MARKOV_SPANS = 1, 16, 256
+# It makes six tests, so a log that is Markov fails about once in 2,500.
+MOST_MARKOV_Z = 4
+# The total variation between the fitted and observed shares of time in each state. Without gaps the
+# two nearly agree by construction, so this much means that moves are missing.
+MOST_SHARES_APART = 0.05
+# Halving the bins may move the MLE by one standard error, which a bias of that size would not
+# swamp, or by this many of the move's own standard errors, which noise would explain.
+MOST_BINNING_Z = 3
+# An A/A test reports too many false positives if their rate is this many standard errors above 5%.
+MOST_FALSE_POSITIVE_Z = 3
+
+# --- Plans ---
+
+# A window's length is an option only if the history holds this many. They measure its standard
+# error to 1 / √(2 · 32), an eighth.
+FEWEST_MEASURED_WINDOWS = 32
+# A change of design has a cost, so it must cut the error by this share.
+LEAST_WORTHWHILE_GAIN = 0.1
+# An estimate that shows less of the effect than this never finds it: it would take a million times
+# as long as an unbiased one.
+LEAST_SHARE_SHOWN = 1e-3
+
+# --- Live experiments ---
+
+# With fewer batches, Student's quantile at a confidence sequence's small tail is too wide to use.
+FEWEST_LIVE_BATCHES = 8
+# A confidence sequence is tightest at one length, chosen in advance. The choice matters little: the
+# width is 3.0 standard errors here, and 3.5 at a million steps.
+TIGHTEST_AT_STEPS = 20_000
+# The interval is infinite until the run has lasted this many autocorrelation times. Until a slow
+# system has shown its rare excursions, the estimate and its error are too low together. The number
+# is empirical, chosen on `queue(30)`.
+FEWEST_AUTOCORRELATION_TIMES = 80
