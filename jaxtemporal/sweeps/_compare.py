@@ -3,10 +3,9 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._base import as_count, format_numbers, format_table
 from ..designs import (
@@ -30,26 +29,38 @@ from ..estimators import (
 from ..markov import Model, treatment_effect
 from ..optimal import OptimalDesign, optimal_design
 from ..simulation import Runs, simulate
-from ._scores import Scores
+from ._scores import Row, Scores
 from ._table import format_rows
 
-Candidates = Mapping[str, tuple[Design, Estimator]]
-
+# A printed policy takes at most a screenful, in lines of under 100 characters.
 _MOST_STATES_SHOWN = 120
 _STATES_A_LINE = 16
-# A design that fails more often than this is left out of the verdict.
+# Scores leave out failed runs, which flatters a design that fails more often than this.
 _MOST_FAILURES = 0.01
 
 
 def usual_candidates(
     window: int = 200, burn_in: int | None = None, *, quick: bool = False
-) -> Candidates:
-    """Today's practice, the same designs read by the MLE, the oracle, and the other methods.
+) -> dict[str, tuple[Design, Estimator]]:
+    """The pairs of a design and an estimator that `compare` tries by default.
+
+    Six are quick to simulate: a coin and a switchback, each with the difference in means and with
+    the MLE, the switchback with a burn-in, and the oracle. The other five are the online,
+    regenerative and online regenerative designs, a coin with differences in Q, and the optimal
+    switchback, which takes the burn-in as its carryover, up to a quarter of the window.
 
     Args:
-        window: the switchback's window.
-        burn_in: the steps that it drops from each; a quarter of the window by default.
-        quick: leave out the other methods, which take most of the time.
+        window: the steps in each of the switchback's windows.
+        burn_in: the steps dropped from the start of each; a quarter of the window by default.
+        quick: whether to give only the first six.
+
+    Returns:
+        A dict from each candidate's name to its design and estimator.
+
+    Examples:
+        >>> candidates = usual_candidates(window=40, quick=True)
+        >>> list(candidates)[:3]
+        ['coin, average', 'switchback 40, average', 'switchback 40, burn-in 10']
     """
     window = as_count(window, "window")
     burn_in = window // 4 if burn_in is None else as_count(burn_in, "burn_in", 0, window - 1)
@@ -76,33 +87,75 @@ def usual_candidates(
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Comparison:
-    """The truth, the optimal design, and the runs of each candidate. Prints as a report."""
+    """The result of `compare`. It prints as a report: the optimal policy, scores and a verdict.
 
-    effect: Array
+    Attributes:
+        effect: the true effect: a scalar for two arms, else an entry for each arm after arm 0.
+        optimal: the model's optimal design, whose variance V* is the benchmark for the scores.
+        steps: the length of each run.
+        runs: what `simulate` gave for each candidate, by name.
+
+    Examples:
+        >>> import jax, jaxtemporal as jt
+        >>> pairs = {"average": (Bernoulli(), SampleAverage()), "MLE": (Bernoulli(), MLE())}
+        >>> result = jt.compare(jax.random.key(0), jt.models.two_state(), pairs, steps=1000)
+        >>> errors = result.runs["average"].estimate - result.effect
+        >>> print(errors.shape, f"{errors.mean():.1f}")
+        (2000,) 3.7
+    """
+
+    effect: Float[Array, "*effects"]
     optimal: OptimalDesign
     steps: int
     runs: dict[str, Runs]
 
-    def table(self) -> list[dict[str, Any]]:
-        """One row for each candidate and effect, ready for a data frame."""
+    def table(self) -> list[Row]:
+        """Score the candidates.
+
+        Returns:
+            A dict for each candidate and effect, ready for a data frame. It has the candidate's
+            name as `design`, the `arm`, the true `effect`, and the scores of a sweep's `Table`.
+
+        Examples:
+            >>> import jax, jaxtemporal as jt
+            >>> pairs = {"average": (Bernoulli(), SampleAverage()), "MLE": (Bernoulli(), MLE())}
+            >>> result = jt.compare(jax.random.key(0), jt.models.two_state(), pairs, steps=1000)
+            >>> {row["design"]: round(row["rmse"], 1) for row in result.table()}
+            {'average': 3.7, 'MLE': 0.2}
+        """
         return self._rows(float(self.optimal.variance) / self.steps)
 
-    def _rows(self, least: float) -> list[dict[str, Any]]:
+    def _rows(self, least_mse: float) -> list[Row]:
         effects, rows = np.ravel(self.effect), []
         for name, runs in self.runs.items():
             scores = Scores.empty(len(effects)).add(runs, effects)
             rows += [
                 {"design": name, "arm": arm + 1, "effect": float(effect)}
-                | scores.columns((arm,), len(runs.status), least)
+                | scores.columns((arm,), len(runs.status), least_mse)
                 for arm, effect in enumerate(effects)
             ]
         return rows
 
     def verdict(self) -> str:
-        """Which candidate has the least error, and whether the runs can tell it from the next."""
+        """Say which candidate has the least mean squared error, summed over the effects.
+
+        The best two are too close to call unless they differ by more than twice the Monte Carlo
+        standard error of that difference. A candidate that fails in over 1% of its runs is ignored.
+
+        Returns:
+            The verdict in words.
+
+        Examples:
+            >>> import jax, jaxtemporal as jt
+            >>> pairs = {"average": (Bernoulli(), SampleAverage()), "MLE": (Bernoulli(), MLE())}
+            >>> result = jt.compare(jax.random.key(0), jt.models.two_state(), pairs, steps=1000)
+            >>> result.verdict()  # doctest: +ELLIPSIS
+            "'MLE' has the least error. The next best, 'average', has ... times its MSE."
+        """
+        # V* may be zero, so the candidates are ranked by their plain MSE.
         ranked = sorted(
             (row["relative_mse"], row["relative_mse_error"], row["design"])
-            for row in self._rows(least=1)
+            for row in self._rows(least_mse=1)
             if row["arm"] == 1 and row["failed"] <= _MOST_FAILURES * row["replications"]
         )
         if len(ranked) < 2:
@@ -121,28 +174,44 @@ class Comparison:
             f"Least variance: V* = {self.optimal.variance:.6g} (gap {self.optimal.gap:.0e})\n\n"
             f"Optimal policy, in percent:\n{_format_policy(self.optimal)}\n\n"
             f"{rows[0]['replications']:,} runs of {self.steps:,} steps:\n"
-            f"{format_table(format_rows(rows, rows))}\n\n{self.verdict()}"
+            f"{format_table(format_rows(rows))}\n\n{self.verdict()}"
         )
 
 
 def compare(
     key: PRNGKeyArray,
     model: Model,
-    candidates: Candidates | None = None,
+    candidates: Mapping[str, tuple[Design, Estimator]] | None = None,
     *,
     steps: int = 100_000,
     replications: int = 2000,
     progress: Callable[[int], object] | None = None,
 ) -> Comparison:
-    """Simulate each candidate on the model, with common random numbers.
+    """Simulate several designs on one model, and score them against its optimal design.
+
+    All the candidates use the same key, and so the same random numbers. Unlike `sweep`, this pairs
+    each design with its own estimator and keeps every run.
 
     Args:
         key: a JAX random key.
-        model: the system.
+        model: the system. A `Simulator` will not do, since it has no optimal design.
         candidates: a design and an estimator for each name; `usual_candidates()` by default.
         steps: the length of each run.
         replications: the number of runs of each candidate.
-        progress: as in `simulate`.
+        progress: called with the number of runs just finished.
+
+    Returns:
+        A `Comparison`, which prints as a report.
+
+    Raises:
+        SolveError: if the model's effect or its optimal design cannot be found.
+
+    Examples:
+        >>> import jax, jaxtemporal as jt
+        >>> pairs = {"average": (Bernoulli(), SampleAverage()), "MLE": (Bernoulli(), MLE())}
+        >>> result = jt.compare(jax.random.key(0), jt.models.two_state(), pairs, steps=1000)
+        >>> print(result.verdict().partition(".")[0])
+        'MLE' has the least error
     """
     candidates = usual_candidates() if candidates is None else candidates
     pairs = candidates.values() if isinstance(candidates, Mapping) else ()
@@ -158,7 +227,7 @@ def compare(
 
 
 def _format_policy(optimal: OptimalDesign) -> str:
-    """The chance of each treatment by state, in the busiest states if there are too many."""
+    """The probability of each treatment by state, in the most visited states if there are many."""
     policy, shares = np.asarray(optimal.probabilities), np.asarray(optimal.kappa).sum(axis=0)
     shown = np.sort(np.argsort(-shares, kind="stable")[:_MOST_STATES_SHOWN])
     rows = []

@@ -1,29 +1,81 @@
-"""How well runs estimated the true effect, kept as sums whose size does not grow with the runs.
+"""How well runs estimate the true effect, from sums whose size does not grow with the runs.
 
-Runs are added strictly in order, so the sums are the same wherever the chunks were cut.
+Let e be a run's estimate less the true effect. Over the R runs that did not fail, we sum the first
+four powers of e − e₀, where the origin e₀ is the first run's error, so that a large bias costs the
+higher powers no digits. These sums give the bias b and the central moments v, μ₃ and μ₄ of e.
+
+Each score is a mean over runs or the root of one. A mean of x has the Monte Carlo standard error
+√(Var x / (R − 1)), and by the delta method its root has that error over twice the root:
+
+    bias = b                 Var e        = v
+    sd   = √(v R / (R − 1))  Var (e − b)² = μ₄ − v²
+    rmse = √(b² + v)         Var e²       = 4 b² v + 4 b μ₃ + μ₄ − v²
+
+Runs are added strictly in order, so the sums are the same to the last bit however they are chunked.
 """
 
 import math
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
-from jaxtyping import ArrayLike, Float, Int
+from jaxtyping import ArrayLike, Float, Int, PRNGKeyArray
 
-from .._base import Status
+from .._base import MOST_STEPS, SolveError, Status
 from ..inference import Estimate
+from ..markov import Model, System, treatment_effect
+from ..optimal import optimal_design
+from ..simulation import Outcome, Runs, simulated_effect
 
-# Each of these is summed over the runs that did not fail. An error is measured from the first
-# run's, so that a large bias costs the higher powers no digits.
+Row = dict[str, Any]
+
+# The next three constants give the shapes in saved files, and so cannot change.
+# What is summed. "loss" is the squared error over all effects, "bounded" counts finite intervals,
+# and "claimed" is the standard error that the estimator reported.
 _TERMS = (
     "runs", "error", "error²", "error³", "error⁴", "loss", "loss²",
     "covered", "rejected", "bounded", "width", "width²", "claimed", "claimed²",
 )  # fmt: skip
-# Saved sweeps count each status, so there is room for more of them.
-_CODES = 16
+# More than there are statuses, so that a release can add some.
+_STATUS_CODES = 16
+# Enough estimates for a histogram.
+MOST_KEPT = 2048
+
+
+class Truth(NamedTuple):
+    """What runs are scored against: the effects, their standard errors, and V* or NaN."""
+
+    effect: Float[np.ndarray, " effects"]
+    error: Float[np.ndarray, " effects"]
+    least_variance: float
+
+
+def find_truth(
+    key: PRNGKeyArray, name: Hashable, system: System, horizon: int, replications: int
+) -> Truth:
+    """Solved for a model, and simulated for a simulator."""
+    if not isinstance(system, Model):
+        # Each arm takes as many steps as a design does, in fewer runs: enough of them for a
+        # standard error, and each long enough to forget its start.
+        runs = min(max(replications // 4, 16), 128)
+        steps = min(max(horizon * replications // runs, horizon, 100_000), MOST_STEPS)
+        found = simulated_effect(jax.random.fold_in(key, 1), system, steps=steps, replications=runs)
+        effect, error = np.array([found.estimate, found.standard_error], float).reshape(2, -1)
+        return Truth(effect, error, math.nan)
+    try:
+        effect = np.asarray(treatment_effect(system), float).reshape(-1)
+    except SolveError as failure:
+        raise SolveError(failure.status, f"Model {name!r}, {failure.subject.lower()}") from None
+    try:
+        least_variance = float(optimal_design(system).variance)
+    except SolveError:
+        least_variance = math.nan
+    return Truth(effect, np.zeros_like(effect), least_variance)
 
 
 class Scores(NamedTuple):
-    """Sums for each effect. Leading axes, if any, hold several estimators or horizons."""
+    """Sums over runs, for each effect. Leading axes, if any, are horizons and estimators."""
 
     origin: Float[np.ndarray, "*batch effects"]
     sums: Float[np.ndarray, "*batch effects terms"]
@@ -31,17 +83,14 @@ class Scores(NamedTuple):
 
     @staticmethod
     def empty(*shape: int) -> "Scores":
-        return Scores(
-            np.zeros(shape),
-            np.zeros((*shape, len(_TERMS))),
-            np.zeros((*shape[:-1], _CODES), np.int64),
-        )
+        statuses = np.zeros((*shape[:-1], _STATUS_CODES), np.int64)
+        return Scores(np.zeros(shape), np.zeros((*shape, len(_TERMS))), statuses)
 
-    def add(self, runs: Estimate | Any, effect: ArrayLike) -> "Scores":
-        """With more runs, whose arrays have shape (runs, *batch, *effects)."""
-        status = np.moveaxis(np.asarray(runs.status), 0, -1)
-        succeeded = status[..., None, :] == 0
-        statuses = np.stack([(status == code).sum(axis=-1) for code in range(_CODES)], axis=-1)
+    def add(self, runs: Estimate | Runs, effect: ArrayLike) -> "Scores":
+        """With more runs, which lie along the first axis of their arrays."""
+        status = np.moveaxis(np.asarray(runs.status).reshape(-1, *self.origin.shape[:-1]), 0, -1)
+        succeeded = status[..., None, :] == Status.OK
+        counts = np.stack([(status == code).sum(axis=-1) for code in range(_STATUS_CODES)], -1)
         estimate, claimed, lower, upper = (
             np.moveaxis(np.asarray(values, float).reshape(-1, *self.origin.shape), 0, -1)
             for values in (runs.estimate, runs.standard_error, runs.lower, runs.upper)
@@ -60,25 +109,23 @@ class Scores(NamedTuple):
                 (lower <= truth) & (truth <= upper), (lower > 0) | (upper < 0),
                 bounded, width, width * width, claimed, claimed * claimed,
             )  # fmt: skip
-            sums = [_in_order(self.sums[..., index], term) for index, term in enumerate(terms)]
-        return Scores(origin, np.stack(sums, axis=-1), self.statuses + statuses)
+            sums = [_add_in_order(self.sums[..., at], term) for at, term in enumerate(terms)]
+        return Scores(origin, np.stack(sums, axis=-1), self.statuses + counts)
 
-    def columns(
-        self, index: tuple[int, ...], replications: int, least_mse: float
-    ) -> dict[str, Any]:
-        """One effect's scores. Each `*_error` is the Monte Carlo standard error of its namesake."""
+    def columns(self, index: tuple[int, ...], replications: int, least_mse: float) -> Row:
+        """One effect's scores, each with its Monte Carlo standard error as `*_error`."""
         total = dict(zip(_TERMS, self.sums[index], strict=True))
         runs, bounded, failed = total["runs"], total["bounded"], replications - total["runs"]
         with np.errstate(all="ignore"):
             m1, m2, m3, m4 = (total[name] / runs for name in _TERMS[1:5])
-            variance, skew = np.maximum(m2 - m1**2, 0), m3 - 3 * m1 * m2 + 2 * m1**3
-            tails = m4 - 4 * m1 * m3 + 6 * m1**2 * m2 - 3 * m1**4 - variance**2
+            variance, third = np.maximum(m2 - m1**2, 0), m3 - 3 * m1 * m2 + 2 * m1**3
+            of_squares = m4 - 4 * m1 * m3 + 6 * m1**2 * m2 - 3 * m1**4 - variance**2  # μ₄ − v²
             bias, sd = self.origin[index] + m1, np.sqrt(variance * runs / (runs - 1))
             rmse = np.sqrt(bias**2 + variance)
-            mse_error = _error(4 * bias**2 * variance + 4 * bias * skew + tails, runs)
+            mse_error = _error(4 * bias**2 * variance + 4 * bias * third + of_squares, runs)
             scores = {
                 "bias": (bias, _error(variance, runs)),
-                "sd": (sd, _error(tails, runs) / (2 * sd or 1)),
+                "sd": (sd, _error(of_squares, runs) / (2 * sd or 1)),
                 "rmse": (rmse, mse_error / (2 * rmse or 1)),
                 "relative_mse": _mean(total["loss"], total["loss²"], runs) / (least_mse or np.nan),
                 "coverage": _mean(total["covered"], total["covered"], runs),
@@ -86,7 +133,7 @@ class Scores(NamedTuple):
                 "width": _mean(total["width"], total["width²"], bounded),
                 "claimed_sd": _mean(total["claimed"], total["claimed²"], bounded),
             }
-        columns: dict[str, Any] = {}
+        columns: Row = {}
         for name, (value, error) in scores.items():
             columns |= {name: float(value), f"{name}_error": float(error)}
         return columns | {
@@ -98,7 +145,8 @@ class Scores(NamedTuple):
         }
 
 
-def _in_order(total: np.ndarray, terms: np.ndarray) -> np.ndarray:
+def _add_in_order(total: np.ndarray, terms: np.ndarray) -> np.ndarray:
+    """`numpy.sum` adds floats in pairs, so its rounding would depend on where chunks are cut."""
     if terms.dtype == bool:
         return total + terms.sum(axis=-1)
     running = np.broadcast_to(terms, (*total.shape, terms.shape[-1])).copy()
@@ -106,9 +154,46 @@ def _in_order(total: np.ndarray, terms: np.ndarray) -> np.ndarray:
     return np.cumsum(running, axis=-1, out=running)[..., -1]
 
 
-def _error(variance: Any, count: Any) -> Any:
+def _error(variance: float, count: float) -> float:
+    """The standard error of a mean."""
     return np.sqrt(np.maximum(variance, 0) / (count - 1)) if count > 1 else np.nan
 
 
-def _mean(total: Any, squares: Any, count: Any) -> np.ndarray:
+def _mean(total: float, squares: float, count: float) -> Float[np.ndarray, " 2"]:
+    """A mean and its standard error."""
     return np.array([total / count, _error(squares / count - (total / count) ** 2, count)])
+
+
+class Record(NamedTuple):
+    """What is kept of a simulation's first `done` replications. The fields are those of its file.
+
+    `origin`, `sums` and `statuses` are its `Scores`, and `kept` has its earliest estimates.
+    """
+
+    done: Int[np.ndarray, ""]
+    origin: Float[np.ndarray, "horizons estimators effects"]
+    sums: Float[np.ndarray, "horizons estimators effects terms"]
+    statuses: Int[np.ndarray, "horizons estimators codes"]
+    kept: Float[np.ndarray, "kept horizons estimators effects"]
+    visits: Int[np.ndarray, "horizons A S"]
+
+    @staticmethod
+    def empty(model: System, horizons: int, estimators: int, replications: int) -> "Record":
+        shape = horizons, estimators, model.num_arms - 1
+        kept = np.full((min(replications, MOST_KEPT), *shape), np.nan, model.dtype)
+        visits = np.zeros((horizons, model.num_arms, model.num_states), np.int64)
+        return Record(np.array(0, np.int64), *Scores.empty(*shape), kept, visits)
+
+    @property
+    def scores(self) -> Scores:
+        return Scores(self.origin, self.sums, self.statuses)
+
+    def add(self, outcomes: list[Outcome], effect: ArrayLike) -> "Record":
+        """With the next replications, given their outcome at each horizon."""
+        estimates = [estimate for outcome in outcomes for estimate in outcome.estimates]
+        runs = jax.tree.map(lambda *leaves: np.stack(leaves, axis=1), *estimates)
+        done, kept = np.array(self.done + len(runs.status)), self.kept.copy()
+        room = kept[self.done : done]
+        room[:] = runs.estimate[: len(room)].reshape(room.shape)
+        visits = np.stack([outcome.visits.sum(axis=0, dtype=np.int64) for outcome in outcomes])
+        return Record(done, *self.scores.add(runs, effect), kept, self.visits + visits)

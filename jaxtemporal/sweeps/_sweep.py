@@ -1,14 +1,25 @@
-"""Every design and estimator, on every model, at every horizon."""
+"""Every design and estimator, on every model, at every horizon.
 
-import functools
+The arguments are named, and planned as simulations: one for each model and design, shared by all
+the estimators and, where it can be, by all the horizons. The simulations run in chunks, each chunk
+is added to a record of scores, and the records become the rows of a table.
+"""
+
+import collections
+import dataclasses
+import inspect
 import math
+import operator
 import os
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
 
+import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
+from numpy.typing import ArrayLike
 from tqdm import tqdm
 
 from .._backend import check_memory, is_eager
@@ -16,128 +27,237 @@ from .._base import as_count
 from ..designs import Design
 from ..estimators import MLE, Estimator, check_estimator
 from ..markov import Model, System
-from ..simulation import check_key
-from . import _hosts
-from ._chunks import Request, run_group
-from ._folder import Folder
-from ._grid import Simulation, as_horizons, count_rows, group_by_shape, named, plan_simulations
-from ._identity import digest
-from ._record import Record
+from ..simulation import Plan, as_law, check_key, make_plan
+from ._fingerprint import fingerprint
+from ._running import Folder, Simulation, check_processes_agree, run_in_chunks
+from ._scores import MOST_KEPT, Record, Row, Truth, find_truth
 from ._table import NAMES, Sample, Table
-from ._truth import exact_truth, simulated_truth
+
+Item = TypeVar("Item")
+OneOrSeveral: TypeAlias = Item | Iterable[Item] | Mapping[Any, Item]
+
+# A row is a dict, which with its sums takes about 4 kB. More rows than this are surely a mistake.
+_BYTES_A_ROW = 4096
+_MOST_ROWS = 1_000_000
 
 
 def sweep(
     key: PRNGKeyArray,
-    models: Any,
-    designs: Any,
-    estimators: Any = None,
+    models: OneOrSeveral[System],
+    designs: OneOrSeveral[Design],
+    estimators: OneOrSeveral[Estimator] | None = None,
     *,
-    steps: Any = 100_000,
+    steps: float | Iterable[float] = 100_000,
     replications: int = 1024,
-    start: Any = None,
+    start: ArrayLike | None = None,
     save: str | os.PathLike[str] | None = None,
     progress: bool = True,
 ) -> Table:
     """Score each combination over many runs, in memory that does not grow with their number.
 
+    Each row has the bias, spread, RMSE, coverage and power of one design and estimator on one model
+    after n steps. Its `relative_mse` is n·MSE / V*, where V* is the variance of `optimal_design`.
+
     Designs share their random numbers. Estimators share one simulation, and so do horizons unless
     the design depends on them or the system is a `Simulator`, whose true effect is simulated too.
-    For a fixed design, a row sums up the very runs that `simulate` gives with the same key. The
+    For a fixed design, a row summarises the same runs that `simulate` gives with the same key. The
     work is spread over all devices, and over all processes joined by `jax.distributed`.
 
     Args:
         key: a JAX random key.
-        models: one model or simulator, a list, a stack made by `jax.vmap`, or a dict of them.
-        designs: one design, a list or a dict.
+        models: one model or simulator, a list, a stack made by `jax.vmap`, or a dict. A dict's keys
+            are the names in the table. Otherwise models are numbered.
+        designs: one design, a list or a dict. Without a dict, each is named after its arguments.
         estimators: one estimator, a list or a dict; `MLE()` by default.
         steps: one horizon, or several, which are rounded to whole numbers.
         replications: the number of runs behind each row.
-        start: as in `simulate`.
+        start: the first state or its distribution, as in `simulate`.
         save: a folder in which to keep progress. The same call goes on from where it stopped.
         progress: whether to show a progress bar.
 
-    >>> from jaxtemporal import designs, models
-    >>> windows = {window: designs.Switchback(window) for window in (10, 100)}
-    >>> table = sweep(jax.random.key(0), models.queue(10), windows, steps=[1e4, 1e5])
-    >>> print(f"{table.where(design=100, steps=100_000)[0]['rmse']:.1f}")
-    0.1
+    Returns:
+        A `Table` with a row for each model, design, estimator, horizon and arm after the control,
+        in that order. A run that fails is counted in its row, and raises nothing.
+
+    Raises:
+        ValueError: if `save` holds a different sweep, or under `jit`, `vmap` or `grad`.
+        SolveError: if a model's true effect cannot be found.
+
+    Examples:
+        A coin leaves the sample average biased, while the MLE allows for the carryover.
+
+        >>> import jaxtemporal as jt
+        >>> model, coin = jt.models.two_state(), jt.designs.Bernoulli()
+        >>> estimators = [jt.estimators.MLE(), jt.estimators.SampleAverage()]
+        >>> table = jt.sweep(jax.random.key(0), model, coin, estimators, steps=1000, progress=False)
+        >>> for row in table:
+        ...     print(row["estimator"], f"{abs(row['bias']):.1f}")
+        MLE() 0.0
+        SampleAverage() 3.7
     """
     check_key(key)
-    models, designs = named(models, System, "models"), named(designs, Design, "designs")
-    estimators = named(MLE() if estimators is None else estimators, Estimator, "estimators")
-    if not is_eager(key, [list(each.values()) for each in (models, designs, estimators)]):
+    models, designs = _named(models, System, "models"), _named(designs, Design, "designs")
+    estimators = _named(MLE() if estimators is None else estimators, Estimator, "estimators")
+    axes = {"models": models, "designs": designs, "estimators": estimators}
+    listed = {plural: list(axis.values()) for plural, axis in axes.items()}
+    if not is_eager(key, listed):
         raise ValueError("sweep cannot run under jit, vmap or grad. Use simulate there.")
     for estimator in estimators.values():
         check_estimator(estimator)
-    horizons, replications = as_horizons(steps), as_count(replications, "replications")
-    rows = count_rows(models, designs, estimators, horizons)
-    check_memory(
-        Record.bytes_a_row(replications) * rows, f"{rows:,} rows", "Sweep fewer at a time."
-    )
+    horizons, replications = _as_horizons(steps), as_count(replications, "replications")
+    _check_size(len(models) * len(designs) * len(estimators) * len(horizons), replications)
     simulations = plan_simulations(models, designs, horizons, start)
     records = [
         Record.empty(each.model, len(each.horizons), len(estimators), replications)
         for each in simulations
     ]
 
-    folder = None
     if save is not None or jax.process_count() > 1:
-        arguments = {
-            "random numbers": key,
-            "models": list(models.values()),
-            "designs": list(designs.values()),
-            "estimators": list(estimators.values()),
-            "steps": horizons,
-            "replications": replications,
-            "starting states": start,
-        }
-        identity = {name: digest(value) for name, value in arguments.items()}
-        _hosts.check_agreement(identity | {"save settings": digest(save is None)})
+        # Saved files hold these names, and messages show them.
+        arguments = {"random numbers": key, **listed, "steps": horizons}
+        arguments |= {"replications": replications, "starting states": start}
+        fingerprints = {name: fingerprint(value) for name, value in arguments.items()}
+        check_processes_agree(fingerprints | {"save settings": fingerprint(save is None)})
     if save is not None:
-        folder = Folder(save, identity)
-        saved = _hosts.on_first(folder.read) or {}
-        records = _hosts.from_first([saved.get(*each) for each in enumerate(records)])
+        folder = Folder(Path(save).expanduser(), fingerprints)
+        records = folder.read(records)
 
     truths = {
-        name: exact_truth(name, model)
-        if isinstance(model, Model)
-        else simulated_truth(key, model, horizons[-1], replications)
-        for name, model in models.items()
+        name: find_truth(key, name, models[name], horizons[-1], replications) for name in models
     }
-    request = Request(key, list(estimators.values()), replications, start, truths)
+    done = [int(record.done) for record in records]
     with tqdm(
         total=sum(replications * each.horizons[-1] for each in simulations),
-        initial=sum(int(records[each.number].done) * each.horizons[-1] for each in simulations),
+        initial=sum(done[each.number] * each.horizons[-1] for each in simulations),
         unit="step",
         unit_scale=True,
         leave=False,
-        disable=not (progress and _hosts.is_first()),
+        disable=not progress or jax.process_index() > 0,
     ) as bar:
-        for group in group_by_shape(simulations):
-            for number, record in run_group(request, group, records, bar.update):
-                records[number] = record
-                if folder is not None:
-                    _hosts.on_first(functools.partial(folder.write, number, record))
-    return _tabulate(request, simulations, records, list(estimators))
+        for each, outcomes in run_in_chunks(
+            key, simulations, listed["estimators"], start, done, replications, bar.update
+        ):
+            record = records[each.number].add(outcomes, truths[each.model_name].effect)
+            records[each.number] = record
+            if save is not None:
+                folder.write(each.number, record)
+    return _tabulate(simulations, records, truths, list(estimators))
+
+
+def _named(things: Any, kind: type, plural: str) -> dict[Hashable, Any]:
+    """One thing, several, or a dict of them, as a dict. A stack of models counts as several."""
+    if isinstance(things, System) and (stack := things.stack_shape):
+        things = [jax.tree.map(operator.itemgetter(at), things) for at in np.ndindex(stack)]
+    if not isinstance(things, Mapping):
+        several = isinstance(things, Iterable) and not isinstance(things, kind | str)
+        listed = list(things) if several else [things]
+        names = range(len(listed)) if kind is System else _unique_names(listed)
+        things = dict(zip(names, listed, strict=True))
+    if not things:
+        raise ValueError(f"A sweep needs at least one of its {plural}.")
+    for thing in things.values():
+        if not isinstance(thing, kind):
+            name = "Model or Simulator" if kind is System else kind.__name__
+            raise TypeError(f"{plural} must be {name} objects, but one is {thing!r}.")
+    return dict(things)
+
+
+def _unique_names(things: list[object]) -> Iterator[str]:
+    seen: collections.Counter[str] = collections.Counter()
+    for name in map(_name_of, things):
+        seen[name] += 1
+        yield name if seen[name] == 1 else f"{name} #{seen[name]}"
+
+
+def _name_of(thing: object) -> str:
+    """The call that would make it, with only the plain settings that are not defaults."""
+    if not dataclasses.is_dataclass(thing) or isinstance(thing, type):
+        return repr(thing)
+    arguments = []
+    for name, parameter in inspect.signature(type(thing).__init__).parameters.items():
+        value = getattr(thing, name, None)
+        if isinstance(value, jax.Array | np.ndarray | np.generic) and value.ndim == 0:
+            value = value.item()
+        # Any other module is a group of settings, as `Constraints` is.
+        if isinstance(value, eqx.Module) and not isinstance(value, System | Design | Estimator):
+            arguments.append(f"{name}={_name_of(value)}")
+        elif isinstance(value, int | float | str) and value != parameter.default:
+            shown = f"{value:g}" if isinstance(value, float) else repr(value)
+            bare = parameter.default is parameter.empty and parameter.kind != parameter.KEYWORD_ONLY
+            arguments.append(shown if bare else f"{name}={shown}")
+    return f"{type(thing).__name__}({', '.join(arguments)})"
+
+
+def _as_horizons(steps: Any) -> list[int]:
+    """One number of steps or several, in rising order."""
+    given = np.ravel(list(steps) if isinstance(steps, Iterator | set) else steps).tolist()
+    if not given:
+        raise ValueError("A sweep needs at least one number of steps.")
+    if len(given) > 1:
+        # A range such as numpy.geomspace gives is seldom made of whole numbers.
+        given = [round(x) if isinstance(x, float) and math.isfinite(x) else x for x in given]
+    return sorted({as_count(each, "steps") for each in given})
+
+
+def _check_size(rows: int, replications: int) -> None:
+    if rows > _MOST_ROWS:
+        raise ValueError(f"This sweep has {rows:,} rows, and the limit is {_MOST_ROWS:,}.")
+    size = rows * (_BYTES_A_ROW + 8 * min(replications, MOST_KEPT))
+    check_memory(size, f"{rows:,} rows", "Sweep fewer at a time.")
+
+
+def plan_simulations(
+    models: dict[Hashable, System],
+    designs: dict[Hashable, Design],
+    horizons: list[int],
+    start: ArrayLike | None,
+) -> list[Simulation]:
+    """Successive horizons for which a design makes the same plan share one simulation.
+
+    A simulator's horizons never do, since its intervals use batches that divide the whole run.
+    """
+    simulations: list[Simulation] = []
+    for model_name, model in models.items():
+        for design_name, design in designs.items():
+            try:
+                as_law(start, model)
+                plans = [make_plan(model, design, steps) for steps in horizons]
+            except ValueError as error:
+                error.add_note(f"This is design {design_name!r} on model {model_name!r}.")
+                raise
+            for index, (plan, steps) in enumerate(zip(plans, horizons, strict=True)):
+                if index and isinstance(model, Model) and _same(plan, plans[index - 1]):
+                    last = simulations[-1]
+                    simulations[-1] = last._replace(horizons=(*last.horizons, steps))
+                else:
+                    names = len(simulations), model_name, design_name
+                    simulations.append(Simulation(*names, model, plan, (steps,)))
+    return simulations
+
+
+def _same(first: Plan, second: Plan) -> bool:
+    return bool(eqx.tree_equal(*jax.tree.map(np.asarray, (first, second))))
 
 
 def _tabulate(
-    request: Request, simulations: list[Simulation], records: list[Record], names: list[Hashable]
+    simulations: list[Simulation],
+    records: list[Record],
+    truths: dict[Hashable, Truth],
+    estimator_names: list[Hashable],
 ) -> Table:
     """Rows in the order of the arguments: by model, design, estimator, horizon and arm."""
-    places: dict[tuple, list] = {}
+    by_names: dict[tuple, list[tuple[Row, Sample]]] = {}
     for simulation, record in zip(simulations, records, strict=True):
-        effect, error, least_variance = request.truths[simulation.model_name]
+        effect, error, least_variance = truths[simulation.model_name]
         for index in np.ndindex(record.origin.shape):
             horizon, estimator, arm = index
             steps, visits = simulation.horizons[horizon], record.visits[horizon]
-            labels = simulation.model_name, simulation.design_name, names[estimator]
-            row: dict[str, Any] = dict(zip(NAMES, labels, strict=True))
+            names = simulation.model_name, simulation.design_name, estimator_names[estimator]
+            row: Row = dict(zip(NAMES, names, strict=True))
             row |= {"steps": steps, "arm": arm + 1, "effect": float(effect[arm])}
-            row |= record.scores.columns(index, request.replications, least_variance / steps)
+            row |= record.scores.columns(index, int(record.done), least_variance / steps)
             row |= {"least_variance": least_variance, "effect_error": float(error[arm])}
             row["bias_error"] = math.hypot(row["bias_error"], error[arm])
             sample = Sample(record.kept[:, horizon, estimator, arm], visits / max(visits.sum(), 1))
-            places.setdefault(labels, []).append((row, sample))
-    return Table(*zip(*(pair for pairs in places.values() for pair in pairs), strict=True))
+            by_names.setdefault(names, []).append((row, sample))
+    return Table(*zip(*(pair for pairs in by_names.values() for pair in pairs), strict=True))

@@ -9,8 +9,8 @@ from support import KEY
 import jaxtemporal as jt
 from jaxtemporal.designs import Switchback
 from jaxtemporal.estimators import MLE, SampleAverage
-from jaxtemporal.sweeps import _chunks, _folder, _grid
-from jaxtemporal.sweeps._identity import digest
+from jaxtemporal.sweeps import _running, _sweep
+from jaxtemporal.sweeps._fingerprint import fingerprint
 
 MODEL = jt.Model([[[0.5, 0.5], [0.75, 0.25]], [[0.25, 0.75], [0.5, 0.5]]], [[0, 1], [0, 2]])
 ARGUMENTS = {
@@ -31,9 +31,9 @@ def sweep(save, **changes):
 def test_a_stop_at_any_write_costs_one_chunk_and_changes_nothing(
     tmp_path, monkeypatch, replications
 ):
-    monkeypatch.setattr(_chunks, "_TILES_A_CHUNK", 2)
-    launch, replace, launched, written = _chunks.launch, Path.replace, [], []
-    monkeypatch.setattr(_chunks, "launch", lambda *args: launched.append(args) or launch(*args))
+    monkeypatch.setattr(_running, "_TILES_A_CHUNK", 2)
+    launch, replace, launched, written = _running.launch, Path.replace, [], []
+    monkeypatch.setattr(_running, "launch", lambda *args: launched.append(args) or launch(*args))
     expected = sweep(None, replications=replications)
     chunks = len(launched)
 
@@ -92,14 +92,14 @@ design = define({8})
 """
 
 
-def test_any_edit_to_a_users_design_changes_its_digest():
-    def digest_of(numbers):
+def test_any_edit_to_a_users_design_changes_its_fingerprint():
+    def fingerprint_of(numbers):
         namespace = {"__name__": "notebook"}
         exec(OWN_DESIGN.format(*numbers), namespace)
-        return digest(namespace["design"])
+        return fingerprint(namespace["design"])
 
-    assert digest_of([5] * 9) == digest_of([5] * 9)
-    assert len({digest_of(numbers) for numbers in 5 + np.eye(10, 9, dtype=int)}) == 10
+    assert fingerprint_of([5] * 9) == fingerprint_of([5] * 9)
+    assert len({fingerprint_of(numbers) for numbers in 5 + np.eye(10, 9, dtype=int)}) == 10
 
 
 def test_files_that_cannot_be_read_are_named(tmp_path):
@@ -107,7 +107,7 @@ def test_files_that_cannot_be_read_are_named(tmp_path):
     file.write_bytes(file.read_bytes()[:500])
     with pytest.raises(ValueError, match=r"000001\.npz' is damaged"):
         sweep(tmp_path)
-    np.savez(file, version=_folder.VERSION + 1)
+    np.savez(file, version=_running.VERSION + 1)
     with pytest.raises(ValueError, match="format version 2"):
         sweep(tmp_path)
     with pytest.raises(ValueError, match="must name a folder"):
@@ -118,7 +118,7 @@ def test_files_that_cannot_be_read_are_named(tmp_path):
 
 def test_format_version_1_opens_whole(tmp_path, monkeypatch):
     shutil.copytree(Path(__file__).parent / "version-1", tmp_path / "saved")
-    monkeypatch.delattr(_chunks, "launch")
+    monkeypatch.delattr(_running, "launch")
     table = sweep(tmp_path / "saved")
     assert len(table) == 4
     for row, sample in zip(table, table.samples, strict=True):
@@ -127,10 +127,10 @@ def test_format_version_1_opens_whole(tmp_path, monkeypatch):
 
 
 def test_an_unused_option_leaves_a_saved_sweep_valid():
-    """These digests are from before the designs took constraints."""
-    assert digest(jt.designs.Oracle()).startswith("7bab94e71985921f")
-    assert digest(jt.designs.Online()).startswith("f1f79982ec8891f0")
+    """These fingerprints are from before the designs took constraints."""
+    assert fingerprint(jt.designs.Oracle()).startswith("7bab94e71985921f")
+    assert fingerprint(jt.designs.Online()).startswith("f1f79982ec8891f0")
     capped = [jt.designs.Oracle(constraints=jt.Constraints(max_treated=cap)) for cap in (0.2, 0.3)]
-    assert len({digest(design) for design in [jt.designs.Oracle(), *capped]}) == 3
-    names = _grid.named([jt.designs.Online(), capped[0]], jt.designs.Design, "designs")
+    assert len({fingerprint(design) for design in [jt.designs.Oracle(), *capped]}) == 3
+    names = _sweep._named([jt.designs.Online(), capped[0]], jt.designs.Design, "designs")
     assert list(names) == ["Online()", "Oracle(constraints=Constraints(max_treated=0.2))"]

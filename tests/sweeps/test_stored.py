@@ -21,7 +21,7 @@ import jaxtemporal as jt
 from jaxtemporal import designs, estimators, fit, models
 from jaxtemporal.designs import DRAW, HOLD, Online, Switchback
 from jaxtemporal.estimators import MLE, Estimate, SampleAverage
-from jaxtemporal.sweeps._identity import digest as fingerprint
+from jaxtemporal.sweeps._fingerprint import fingerprint
 
 HERE = Path(__file__).parent
 same_python = pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="bytecode of Python 3.11")

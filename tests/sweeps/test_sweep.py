@@ -11,8 +11,8 @@ import jaxtemporal as jt
 from jaxtemporal import plots
 from jaxtemporal.designs import Bernoulli, OnlineRegenerative, OptimalSwitchback, Oracle, Switchback
 from jaxtemporal.estimators import MLE, Estimate, HorvitzThompson, SampleAverage, TallyEstimator
-from jaxtemporal.sweeps._grid import plan_simulations
 from jaxtemporal.sweeps._scores import Scores
+from jaxtemporal.sweeps._sweep import plan_simulations
 
 
 def sweep(*axes, steps=1000, replications=512, **options):
