@@ -105,3 +105,17 @@ def test_each_python_argument_is_an_option(function, capsys):
     _, *parameters = inspect.signature(function).parameters.values()
     for each in parameters:
         assert options[each.name] == (each.default is each.empty and each.name != "metric")
+
+
+def test_compare_and_experiment_do_not_load_the_logs_package(tmp_path):
+    commands = [
+        ["compare", "two_state", "--window", "0"],
+        ["experiment", "start", str(tmp_path / "live.npz"), "--states", "2", "--seed", "1"],
+    ]
+    script = f"""
+import sys
+from jaxtemporal import cli, plots
+assert [cli.main(command) for command in {commands}] == [1, 0]
+assert plots.comparison and "jaxtemporal.logs" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -3,15 +3,16 @@
 import dataclasses
 import html
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .._backend import is_eager
 from ._status import Status
 
+# About as many numbers as fit on a line.
 _LONGEST_LIST = 8
 
 
@@ -29,7 +30,7 @@ def format_table(rows: Iterable[Sequence[str]], text_columns: int = 1) -> str:
 
 
 def html_table(rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
-    """The same as HTML, with the first row as headings."""
+    """What `format_table` gives, but as HTML, with the first row as headings."""
 
     def line(tag: str, cells: Sequence[str]) -> str:
         sides = ("left" if at < text_columns else "right" for at in range(len(cells)))
@@ -42,7 +43,7 @@ def html_table(rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
     return f"<table>{''.join(f'<tr>{each}</tr>' for each in lines)}</table>"
 
 
-def format_numbers(values: Any) -> str:
+def format_numbers(values: ArrayLike) -> str:
     """A few numbers in full, or the shape and range of many."""
     array = np.asarray(values)
     if array.dtype == bool:
@@ -59,16 +60,16 @@ def format_numbers(values: Any) -> str:
     return f"{shape} values from {low} to {high}, mean {mean}"
 
 
-def format_status(status: Any) -> str:
+def format_status(status: ArrayLike) -> str:
     """One status by name, or how many there are of each."""
     if np.ndim(status) == 0:
-        return Status(int(status)).label
+        return Status(np.asarray(status).item()).label
     codes, counts = np.unique(status, return_counts=True)
     return ", ".join(f"{n:,} {Status(code).label}" for code, n in zip(codes, counts, strict=True))
 
 
 class Printable(eqx.Module):
-    """A module of arrays that prints one line a field."""
+    """A module that prints one line a field, if all its fields are arrays with known values."""
 
     def __repr__(self) -> str:
         fields = {

@@ -1,6 +1,5 @@
 """The `jaxtemporal` command."""
 
-import pkgutil
 import sys
 from collections.abc import Sequence
 
@@ -11,13 +10,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     options = parse(arguments)
     try:
+        # Loaded only now, so that help and typos are answered without JAX.
         import jax
 
+        from . import _commands
+
         with jax.enable_x64(True):
-            pkgutil.resolve_name(options.run)(options)
+            getattr(_commands, options.run)(options)
     except (ValueError, MemoryError, OSError) as error:
         print(f"jaxtemporal: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        return 130
+        return 130  # What a shell reports after Ctrl-C.
     return 0

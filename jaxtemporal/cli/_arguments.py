@@ -9,12 +9,14 @@ from .. import models
 
 # A simulator has no optimal design to compare with.
 MODELS = [name for name in models.__all__ if name != "ride_hailing"]
+# The arguments of `Constraints`.
 LIMITS = {
     "max_treated": "the greatest share of steps on arms other than the first",
-    "min_probability": "the least chance of each arm, in every state",
+    "min_probability": "the least probability of each arm, in every state",
     "max_lost_reward": "the most reward to lose a step, against the best arm",
 }
 _LIST = {"nargs": "+", "action": "extend"}
+# The arguments of `analyze`, `aa_test` and `plan`.
 LOG_OPTIONS: dict[str, dict[str, Any]] = {
     "time": {"help": "the column of date-times or numbers"},
     "arm": {"help": "the column of arms"},
@@ -34,20 +36,21 @@ LOG_OPTIONS: dict[str, dict[str, Any]] = {
     "carryover": {"help": "the share of it that comes by way of the state", "type": float},
     "duration": {"help": "the experiment's length (default: the history's)"},
 }
-_READING = "state", "unit", "step", "bins", "burn_in", "fixed_effects", "covariates"
 
-Adder = Callable[..., Any]
+Subcommands = argparse._SubParsersAction
+# A parser's `add_argument`.
+Adder = Callable[..., argparse.Action]
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
-    """The result's `run` names the function that does the work, as "module:function"."""
+    """The result's `run` is the name of the function in `_commands` that does the work."""
     parser = argparse.ArgumentParser(
         prog="jaxtemporal", description="Design and simulate A/B tests on Markov chains."
     )
     commands = parser.add_subparsers(dest="command", required=True)
     for add_commands in _add_logs, _add_experiment, _add_compare:
         add_commands(commands)
-    # Parameters that follow an option are left over, since subcommands cannot intermix the two.
+    # In a subcommand, argparse leaves over any name=value parameter that follows an option.
     options, rest = parser.parse_known_args(arguments)
     takes_parameters = hasattr(options, "parameters")
     if unknown := [word for word in rest if word.startswith("-") or not takes_parameters]:
@@ -57,19 +60,21 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     return options
 
 
-def _command(commands: Any, name: str, run: str, summary: str, usage: str | None = None) -> Adder:
+def _command(commands: Subcommands, name: str, summary: str, usage: str | None = None) -> Adder:
     parser = commands.add_parser(name, help=summary, description=summary, usage=usage)
-    parser.set_defaults(run=f"{__package__}.{run}")
+    parser.set_defaults(run=name.replace("-", "_"))
     return parser.add_argument
 
 
-def _add_logs(commands: Any) -> None:
+def _add_logs(commands: Subcommands) -> None:
+    common = "state", "unit", "step", "bins", "burn_in", "fixed_effects", "covariates"
+
     def command(name: str, summary: str, needed: tuple, others: tuple, formats: str = "") -> Adder:
-        add = _command(commands, name, f"_logs:run_{name.replace('-', '_')}", summary)
+        add = _command(commands, name, summary)
         add("log", type=Path, help="a CSV or Parquet file")
         add("--metric", nargs="+", action="extend", default=[], help="columns of numbers")
         add("--ratio", nargs="+", action="append", default=[], help="a column's sum over another's")
-        for option in *needed, *_READING, *others:
+        for option in *needed, *common, *others:
             add(f"--{option.replace('_', '-')}", required=option in needed, **LOG_OPTIONS[option])
         add("--json", action="store_true", help="print JSON, not a table")
         add("--output", type=Path, metavar="FILE", help=f"write a {formats}.json or .csv file")
@@ -85,16 +90,21 @@ def _add_logs(commands: Any) -> None:
     add("--schedule", type=Path, metavar="FILE.csv", help="write a seeded switchback here")
     add("--schedule-window", help="its window (default: the verdict's)")
     add("--start", help="its start, such as 2026-03-02 (default: after the history)")
-    add("--probabilities", type=Path, metavar="FILE.csv", help="write the chances by state here")
+    add(
+        "--probabilities",
+        type=Path,
+        metavar="FILE.csv",
+        help="write the probabilities by state here",
+    )
 
 
-def _add_experiment(commands: Any) -> None:
+def _add_experiment(commands: Subcommands) -> None:
     summary = "Run the online design on a live system, keeping its progress in a file."
     parser = commands.add_parser("experiment", help=summary, description=summary)
     actions = parser.add_subparsers(dest="action", required=True)
 
     def action(name: str, summary: str, usage: str | None = None) -> Adder:
-        add = _command(actions, name, f"_experiment:{name}", summary, usage)
+        add = _command(actions, name, summary, usage)
         add("file", type=Path, help="the experiment's file")
         return add
 
@@ -114,9 +124,9 @@ def _add_experiment(commands: Any) -> None:
     action("estimate", summary)("--json", action="store_true", help="print JSON, not a table")
 
 
-def _add_compare(commands: Any) -> None:
+def _add_compare(commands: Subcommands) -> None:
     summary = "Find a model's optimal design, and simulate it beside the other designs."
-    add = _command(commands, "compare", "_compare:run", summary)
+    add = _command(commands, "compare", summary)
     names = ", ".join(MODELS)
     add("model", nargs="?", default="hu_wager", help=f"a .json or .npz file, or one of {names}")
     add("parameters", nargs="*", metavar="name=value", help="such as states=10 arrival=0.3,0.4")

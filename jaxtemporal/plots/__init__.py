@@ -1,18 +1,6 @@
-"""Figures. Importing this package loads Matplotlib."""
+"""Figures, drawn with Matplotlib."""
 
-from ._comparison import comparison, estimates, policy
-from ._frontier import frontier
-from ._report import report
-from ._sweep import assignment, distribution, error_by_horizon, sweep
+import lazy_loader
 
-__all__ = [
-    "assignment",
-    "comparison",
-    "distribution",
-    "error_by_horizon",
-    "estimates",
-    "frontier",
-    "policy",
-    "report",
-    "sweep",
-]
+# The names are in __init__.pyi. Each loads on first use, since `report` needs all of `logs`.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -5,7 +5,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 
 def finish(axes: Axes, title: str, legend_columns: int = 1) -> None:
-    """Add a title, and a legend under the panel. Names in them are text, never formulas."""
+    """Add a title, and a legend under the panel. A `$` in a name does not start a formula."""
     axes.set_title(title, parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)
     legend = axes.legend(
@@ -21,7 +21,8 @@ def label_rows(axes: Axes, labels: list[str]) -> None:
     axes.set_ylim(len(labels) - 0.5, -0.5)
 
 
-def chances_by_state(axes: Axes) -> None:
+def probability_by_state(axes: Axes) -> None:
+    """Set up axes for probabilities, in percent, against whole states."""
     axes.set(xlabel="state", ylim=(-0.03, 1.03))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))

@@ -1,68 +1,114 @@
 """Figures of a sweep. Choose what a panel shows with `Table.where`."""
 
-from typing import Any
-
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullFormatter
+from matplotlib.typing import ColorType
 from scipy.stats import norm
 
 from ..sweeps import NAMES, Table
-from ._style import chances_by_state, finish
+from ._style import finish, probability_by_state
 
+# More rows of panels, or more labelled horizons, than these are too small to read.
 _MOST_MODELS = 12
 _MOST_TICKS = 6
+# Colour tells designs apart, and these tell estimators apart.
 _STYLES = "o-", "s--", "^-.", "D:", "v-", "P--"
 # A state with less of the time than this says little about the policy.
 _LEAST_SHARE = 1e-5
 
 
 def error_by_horizon(axes: Axes, table: Table, arm: int = 1) -> None:
-    """Each combination's RMSE, give or take two Monte Carlo errors, against the best possible."""
+    """Draw each combination's RMSE against the horizon n, with bars of two Monte Carlo errors.
+
+    For one model with two arms, a grey line shows √(V*/n), the RMSE of the optimum at large n.
+
+    Args:
+        axes: the Matplotlib axes to draw on.
+        table: a sweep's table, or part of one.
+        arm: the arm whose effect against arm 0 is shown.
+
+    Examples:
+        >>> import jax, jaxtemporal as jt
+        >>> key, model, coin = jax.random.key(0), jt.models.two_state(), jt.designs.Bernoulli()
+        >>> table = jt.sweep(key, model, coin, steps=[1000, 4000], progress=False)
+        >>> error_by_horizon(axes := Figure().subplots(), table)
+        >>> axes.get_legend_handles_labels()[1]
+        ['√(V*/n)', 'Bernoulli()']
+    """
     rows = table.where(arm=arm)
+    colours, estimators = _colours(rows), list(dict.fromkeys(rows["estimator"]))
     for label, indices in _series(rows, NAMES).items():
         steps, rmse, error = (rows[name][indices] for name in ("steps", "rmse", "rmse_error"))
-        first = rows[indices[0]]
-        style = _STYLES[_rank(rows, first, "estimator") % len(_STYLES)]
+        style = _STYLES[estimators.index(rows[indices[0]]["estimator"]) % len(_STYLES)]
         label += "" if np.isfinite(rmse).any() else " (every run failed)"
-        colour = _colour(rows, first)
+        colour = colours[indices[0]]
         axes.errorbar(steps, rmse, 2 * error, fmt=style, color=colour, ms=4, lw=1, label=label)
-    # V* bounds the sum over the effects, so it says nothing of one among several.
+    horizons = np.unique(rows["steps"])
+    # V* belongs to one model, and bounds the sum over all its effects, not each of several.
     if len(rows) == len(table) and len(set(rows["model"])) == 1:
-        steps = np.unique(rows["steps"])
-        best = np.sqrt(rows[0]["least_variance"] / steps)
-        axes.plot(steps, best, "_-", color="0.6", lw=3, ms=14, zorder=1, label="√(V*/n)")
+        best = np.sqrt(rows[0]["least_variance"] / horizons)
+        axes.plot(horizons, best, "_-", color="0.6", lw=3, ms=14, zorder=1, label="√(V*/n)")
     axes.set(xscale="log", yscale="log", xlabel="steps, n", ylabel="RMSE")
     axes.xaxis.set_minor_formatter(NullFormatter())
-    if len(horizons := np.unique(rows["steps"])) <= _MOST_TICKS:
+    if len(horizons) <= _MOST_TICKS:
         axes.set_xticks(horizons, map(EngFormatter(sep=""), horizons))
     finish(axes, "Error against horizon")
 
 
 def assignment(axes: Axes, table: Table, arm: int = 1) -> None:
-    """The share of each state's steps that each design gave to an arm, at the longest horizon."""
+    """Draw the share of each state's steps that each design gave an arm, at the longest horizon.
+
+    Args:
+        axes: the Matplotlib axes to draw on.
+        table: a sweep's table, or part of one.
+        arm: the arm whose share is shown.
+
+    Examples:
+        >>> import jax, jaxtemporal as jt
+        >>> key, model, coin = jax.random.key(0), jt.models.two_state(), jt.designs.Bernoulli()
+        >>> table = jt.sweep(key, model, coin, steps=[1000, 4000], progress=False)
+        >>> assignment(axes := Figure().subplots(), table)
+        >>> axes.lines[0].get_ydata().round(2).tolist()
+        [0.5, 0.5]
+    """
     rows = table.where(arm=arm, steps=table["steps"].max())
+    colours = _colours(rows)
     for label, (index, *_) in _series(rows, ("model", "design")).items():
         occupancy = rows.samples[index].occupancy
         states = np.flatnonzero(occupancy.sum(axis=0) >= _LEAST_SHARE)
         shares = occupancy[arm, states] / occupancy[:, states].sum(axis=0)
-        colour = _colour(rows, rows[index])
-        axes.plot(states, shares, ".-", color=colour, linewidth=0.8, label=label)
-    chances_by_state(axes)
+        axes.plot(states, shares, ".-", color=colours[index], linewidth=0.8, label=label)
+    probability_by_state(axes)
     axes.set_ylabel(f"steps on arm {arm}")
     finish(axes, "Policy by state")
 
 
 def distribution(axes: Axes, table: Table, arm: int = 1) -> None:
-    """The estimates of the row with the least error at the longest horizon, against the CLT.
+    """Draw a histogram of the best row's estimates at the longest horizon, against a normal curve.
 
-    The normal curve is centred on the true effect, and as wide as the runs' standard errors claim.
+    The best row has the least RMSE, preferring rows in which at least 95% of the runs gave a finite
+    interval. The curve is centred on the true effect, with the runs' mean standard error as its SD.
+
+    Args:
+        axes: the Matplotlib axes to draw on.
+        table: a sweep's table, or part of one.
+        arm: the arm whose effect against arm 0 is shown.
+
+    Examples:
+        >>> import jax, jaxtemporal as jt
+        >>> key, model, coin = jax.random.key(0), jt.models.two_state(), jt.designs.Bernoulli()
+        >>> table = jt.sweep(key, model, coin, steps=[1000, 4000], progress=False)
+        >>> distribution(axes := Figure().subplots(), table)
+        >>> axes.get_title()
+        'Estimates after 4,000 steps'
     """
     rows = table.where(arm=arm, steps=table["steps"].max())
     rmse = np.nan_to_num(rows["rmse"], nan=np.inf)
-    index = np.lexsort((rmse, rows["failed"] + rows["unbounded"] > 0.05 * rows["replications"]))[0]
+    unreliable = rows["failed"] + rows["unbounded"] > 0.05 * rows["replications"]
+    index = np.lexsort((rmse, unreliable))[0]
     row, estimates = rows[index], rows.samples[index].estimates
     estimates = estimates[np.isfinite(estimates)].astype(float)
     if estimates.size:
@@ -77,7 +123,25 @@ def distribution(axes: Axes, table: Table, arm: int = 1) -> None:
 
 
 def sweep(table: Table, arm: int = 1) -> Figure:
-    """All three panels, in a row for each model."""
+    """Make a sweep's figure: `error_by_horizon`, `assignment` and `distribution` for each model.
+
+    Args:
+        table: a sweep's table, or part of one.
+        arm: the arm to show, against arm 0.
+
+    Returns:
+        A Matplotlib figure with a row of three panels for each model.
+
+    Raises:
+        ValueError: if the table has more than 12 models.
+
+    Examples:
+        >>> import jax, jaxtemporal as jt
+        >>> key, model, coin = jax.random.key(0), jt.models.two_state(), jt.designs.Bernoulli()
+        >>> table = jt.sweep(key, model, coin, steps=[1000, 4000], progress=False)
+        >>> [axes.get_title() for axes in sweep(table).axes]
+        ['Error against horizon', 'Policy by state', 'Estimates after 4,000 steps']
+    """
     models = list(dict.fromkeys(table["model"]))
     if len(models) > _MOST_MODELS:
         raise ValueError(
@@ -103,12 +167,9 @@ def _series(table: Table, names: tuple[str, ...]) -> dict[str, list[int]]:
     return series
 
 
-def _colour(table: Table, row: dict[str, Any]) -> Any:
-    """One for each model and design: distinct while they are few, and in a gradient after that."""
-    rank, count = _rank(table, row, "model", "design"), len(_series(table, ("model", "design")))
-    return f"C{rank}" if count <= 10 else colormaps["viridis"](rank / count)
-
-
-def _rank(table: Table, row: dict[str, Any], *names: str) -> int:
-    combinations = dict.fromkeys(zip(*(table[name] for name in names), strict=True))
-    return list(combinations).index(tuple(row[name] for name in names))
+def _colours(table: Table) -> list[ColorType]:
+    """Each row's colour, by its model and design: Matplotlib's ten, or a gradient for more."""
+    ranks: dict[tuple, int] = {}
+    by_row = [ranks.setdefault((row["model"], row["design"]), len(ranks)) for row in table]
+    gradient = colormaps["viridis"]
+    return [f"C{rank}" if len(ranks) <= 10 else gradient(rank / len(ranks)) for rank in by_row]

@@ -1,0 +1,227 @@
+"""What each subcommand does, given its parsed options.
+
+All that a subcommand needs is reached through `jt`, which loads it on first use. So `compare` and
+`experiment` never pay for loading `logs`, unless a table is to be written.
+"""
+
+import ast
+import dataclasses
+import inspect
+import json
+from argparse import Namespace
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from tqdm import tqdm
+
+import jaxtemporal as jt
+
+from .. import plots
+from .._base import as_count, as_seed, replace_whole
+from ._arguments import LIMITS, LOG_OPTIONS, MODELS
+
+# Logs. Each option is the Python argument of its name.
+
+
+def analyze(options: Namespace) -> None:
+    _check_outputs(options, output=(".html", ".json", ".csv"))
+    _show(jt.analyze(options.log, metric=_metrics(options), **_arguments(options)), options)
+
+
+def aa_test(options: Namespace) -> None:
+    _check_outputs(options, output=(".json", ".csv"))
+    _show(jt.aa_test(options.log, metric=_metrics(options), **_arguments(options)), options)
+
+
+def plan(options: Namespace) -> None:
+    _check_outputs(options, output=(".json", ".csv"), schedule=(".csv",), probabilities=(".csv",))
+    if not options.schedule and (options.start or options.schedule_window):
+        raise ValueError("--start and --schedule-window go with --schedule.")
+    metric, *others = _metrics(options)
+    if others:
+        raise ValueError("A plan is for one metric.")
+    result = jt.plan(options.log, metric=metric, **_arguments(options))
+    _show(result, options)
+    if options.probabilities:
+        replace_whole(options.probabilities, _csv(result.probabilities()))
+    if options.schedule:
+        rows = result.schedule(window=options.schedule_window, start=options.start)
+        replace_whole(options.schedule, _csv(rows))
+
+
+def _metrics(options: Namespace) -> "list[str | jt.Ratio]":
+    if any(len(columns) > 2 for columns in options.ratio):
+        raise ValueError("--ratio takes two columns, or one for its mean over the rows.")
+    if not (metrics := [*options.metric, *(jt.Ratio(*columns) for columns in options.ratio)]):
+        raise ValueError("Name a column with --metric, or two with --ratio.")
+    return metrics
+
+
+def _arguments(options: Namespace) -> dict[str, Any]:
+    given = {name: value for name, value in vars(options).items() if name in LOG_OPTIONS}
+    given["bins"] = given["bins"] and _bins(given["bins"])
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _bins(words: list[str]) -> int | list[float] | dict[str, int | list[float]]:
+    def parse(text: str) -> int | list[float]:
+        try:
+            return [float(edge) for edge in text.split(",") if edge] if "," in text else int(text)
+        except ValueError:
+            raise ValueError(f"--bins takes a count, or edges with commas, not {text!r}.") from None
+
+    if all("=" in word for word in words):
+        return {name: parse(text) for name, _, text in (word.rpartition("=") for word in words)}
+    return parse(",".join(words))
+
+
+def _show(result: Any, options: Namespace) -> None:
+    print(result.to_json() if options.json else result)
+    if options.output is None:
+        return
+    if (suffix := options.output.suffix.lower()) == ".csv":
+        replace_whole(options.output, _csv(result.table()))
+    elif suffix == ".json":
+        replace_whole(options.output, result.to_json().encode())
+    else:
+        replace_whole(options.output, plots.report(result).encode())
+
+
+# Comparing designs.
+
+
+def compare(options: Namespace) -> None:
+    _check_outputs(options, table=(".csv",), plot=(".png", ".svg", ".pdf"))
+    key = jax.random.key(as_seed(options.seed))
+    candidates = jt.usual_candidates(options.window, options.burn_in, quick=options.quick)
+    model = _read_model(options.model, options.parameters)
+    default_steps = 20_000 if options.model == "hu_wager" else 100_000
+    steps = default_steps if options.steps is None else options.steps
+    replications = as_count(options.replications, "replications")
+    with tqdm(total=len(candidates) * replications, unit="run", leave=False) as bar:
+        result = jt.compare(
+            key, model, candidates, steps=steps, replications=replications, progress=bar.update
+        )
+    print(f"{options.model}: {model.num_arms} arms, {model.num_states} states, seed {options.seed}")
+    print(result)
+    if options.table:
+        options.table.write_bytes(_csv(result.table()))
+    if options.plot:
+        plots.comparison(result).savefig(options.plot, dpi=150)
+
+
+def _read_model(name: str, parameters: list[str]) -> jt.Model:
+    if name not in MODELS:
+        if not Path(name).is_file():
+            raise ValueError(f"{name!r} is neither a file nor one of {', '.join(MODELS)}.")
+        if parameters:
+            raise ValueError(f"A model file takes no parameters, but got {parameters[0]!r}.")
+        return jt.load_model(name)
+    build = getattr(jt.models, name)
+    known = inspect.signature(build).parameters
+    values = {}
+    for parameter in parameters:
+        key, _, text = parameter.partition("=")
+        if key not in known:
+            raise ValueError(f"{name} takes {', '.join(f'{k}=' for k in known)} not {parameter!r}.")
+        try:
+            values[key] = ast.literal_eval(text)
+        except (ValueError, TypeError, SyntaxError):
+            raise ValueError(f"{key} must be a number, or several with commas: {text!r}.") from None
+    return build(**values)
+
+
+# A live experiment. Each call takes one step, and keeps its progress in a file.
+
+
+def start(options: Namespace) -> None:
+    limits = {name: value for name in LIMITS if (value := getattr(options, name)) is not None}
+    design = jt.designs.Online(constraints=jt.Constraints(**limits) if limits else None)
+    states, arms = _count_or_labels(options.states), _count_or_labels(options.arms)
+    experiment = jt.Experiment(states, arms, seed=options.seed, design=design)
+    experiment.save(options.file)
+    print(experiment)
+
+
+def assign(options: Namespace) -> None:
+    experiment = jt.Experiment.load(options.file)
+    arm = experiment.assign(_state(experiment, options.state))
+    # Saved first, so that an arm is never printed unless the file holds it.
+    experiment.save(options.file)
+    print(arm)
+
+
+def record(options: Namespace) -> None:
+    try:
+        reward, next_state = options.outcome
+        reward = float(reward)
+    except ValueError:
+        given = " ".join(options.outcome)
+        raise ValueError(f"Expected a reward such as 2.5, then a state, not {given!r}.") from None
+    experiment = jt.Experiment.load(options.file)
+    experiment.record(reward, _state(experiment, next_state))
+    experiment.save(options.file)
+
+
+def skip(options: Namespace) -> None:
+    experiment = jt.Experiment.load(options.file)
+    experiment.skip()
+    experiment.save(options.file)
+
+
+def estimate(options: Namespace) -> None:
+    result = jt.Experiment.load(options.file).estimate()
+    if not options.json:
+        print(result)
+        return
+    fields = dataclasses.asdict(result)
+    for name in "estimate", "standard_error", "lower", "upper":
+        # JSON has neither infinity nor NaN.
+        fields[name] = np.where(np.isfinite(fields[name]), fields[name], np.array(None)).tolist()
+    print(json.dumps(fields))
+
+
+def _count_or_labels(text: str) -> int | list[str]:
+    try:
+        return int(text)
+    except ValueError:
+        labels = [label.strip() for label in text.split(",")]
+    if len(labels) < 2 or not all(labels):
+        raise ValueError(f"Expected a count such as 30, or labels such as low,high, not {text!r}.")
+    return labels
+
+
+def _state(experiment: "jt.Experiment", text: str) -> Hashable:
+    """The label that prints as this text. Anything else is left for the experiment to refuse."""
+    return {str(label): label for label in experiment.states}.get(text.strip(), text)
+
+
+# Output files.
+
+
+def _check_outputs(options: Namespace, **suffixes: tuple[str, ...]) -> None:
+    """Refuse a bad output path before the work is done. The suffixes also protect model files."""
+    taken = [options.log] if "log" in options else []
+    for name, allowed in suffixes.items():
+        if (file := getattr(options, name)) is None:
+            continue
+        if file.suffix.lower() not in allowed:
+            raise ValueError(f"The name {str(file)!r} must end in {' or '.join(allowed)}.")
+        if file.is_dir():
+            raise ValueError(f"{str(file)!r} is a folder.")
+        if not file.parent.is_dir():
+            raise ValueError(f"There is no folder {str(file.parent)!r} to write {file.name!r} in.")
+        for other in taken:
+            linked = file.exists() and other.exists() and file.samefile(other)
+            if linked or file.resolve() == other.resolve():
+                raise ValueError(f"--{name} would overwrite {str(other)!r}. Choose another name.")
+        taken.append(file)
+
+
+def _csv(rows: list[dict[str, Any]]) -> bytes:
+    from ..logs import as_csv
+
+    return as_csv(rows).encode()
