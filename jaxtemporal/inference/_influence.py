@@ -42,6 +42,15 @@ class Influence(NamedTuple):
         """The weights on an edge's count and total reward, if the function ignores the spread."""
         return self.per_step - self.per_reward * tally.mean[None], self.per_reward
 
+    def on_cell_totals(self, tally: Tally) -> tuple[Array, Array]:
+        """The same if rewards are totalled only by cell, whose edges then share their mean weight.
+
+        The MLE weighs the rewards on a cell's edges alike, unless the cell is thin.
+        """
+        counts = tally.counts.astype(tally.mean.dtype)[None]
+        per_reward = ratio((self.per_reward * counts).sum(axis=-1), counts.sum(axis=-1))
+        return self.per_step - per_reward[..., None] * tally.mean[None], per_reward
+
 
 def influence(
     function: Callable[[Tally], tuple[Array, Aux]], tally: Tally

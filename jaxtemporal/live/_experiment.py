@@ -1,18 +1,20 @@
 """The online design, driven one step at a time by a live system."""
 
 import os
-from collections.abc import Iterable
-from typing import Any, Self
+from collections.abc import Hashable
+from typing import Self, SupportsFloat
+
+import numpy as np
 
 from .._base import format_numbers, format_table
 from ..designs import Online
 from ._estimate import LiveEstimate, live_estimate
-from ._progress import Progress
-from ._saving import Files, Settings
+from ._saving import Files, Labels, Settings
+from ._snapshot import Snapshot
 
 # Beyond this, a variance could overflow and spoil the tally for good.
 _LARGEST_REWARD = 1e100
-_USUAL_DESIGN = Online()
+_DEFAULT_DESIGN = Online()
 
 
 class Experiment:
@@ -24,91 +26,183 @@ class Experiment:
         states: their number, to count them from 0, or a list of labels.
         arms: the same. The first is the control.
         seed: a whole number, which fixes the random draws.
-        design: the online design's settings, such as its constraints.
+        design: an `Online`, with settings such as its constraints. A subclass may override `init`,
+            `next_update` and `update`. Its `init` is shown only the numbers of arms and states.
 
-    >>> experiment = Experiment(states=["calm", "busy"], arms=["old", "new"], seed=0)
-    >>> experiment.assign("calm") in ("old", "new")
-    True
-    >>> experiment.record(2.5, "busy")
-    >>> experiment.steps
-    1
+    Raises:
+        TypeError: if the design is not an `Online`, or has its own `decide` or `plan`.
+
+    Examples:
+        >>> experiment = Experiment(states=["calm", "busy"], arms=["old", "new"], seed=0)
+        >>> experiment.assign("calm") in ("old", "new")
+        True
+        >>> experiment.record(2.5, "busy")
+        >>> experiment.steps
+        1
     """
 
     def __init__(
         self,
-        states: int | Iterable[Any],
-        arms: int | Iterable[Any] = 2,
+        states: Labels,
+        arms: Labels = 2,
         *,
         seed: int,
-        design: Online = _USUAL_DESIGN,
+        design: Online = _DEFAULT_DESIGN,
     ) -> None:
         self._settings, self._files = Settings.checked(states, arms, seed, design), Files()
-        self._progress = Progress.start(design, len(self.arms), len(self.states))
+        self._snapshot = Snapshot.start(design, len(self.arms), len(self.states))
 
-    def assign(self, state: Any) -> Any:
-        """The arm to run now. The state need not be the last `next_state`: no move links them."""
+    def assign(self, state: Hashable) -> Hashable:
+        """Draw the arm to run now.
+
+        Args:
+            state: the system's. It need not be the last `next_state`, since no move links the two.
+
+        Returns:
+            The arm's label.
+
+        Raises:
+            ValueError: if the state is unknown, or the last assignment has no outcome yet.
+
+        Examples:
+            >>> Experiment(states=10, arms=["old", "new"], seed=0).assign(3)
+            'old'
+        """
         states, arms, seed, _ = self._settings
         if pending := self.pending:
             raise ValueError(
                 f"Arm {pending[1]!r}, assigned in state {pending[0]!r}, has no outcome yet. Record "
                 "it, or skip it if the outcome is lost."
             )
-        progress = self._progress = self._progress.assigned(seed, states.number(state))
-        return arms.names[progress.pending[1]]  # type: ignore[index]
+        snapshot = self._snapshot = self._snapshot.assigned(seed, states.number(state))
+        return arms.names[snapshot.pending[1]]  # type: ignore[index]
 
-    def record(self, reward: float, next_state: Any) -> None:
-        """The outcome of the last assignment. Now and then this pauses to refit the design."""
+    def record(self, reward: SupportsFloat, next_state: Hashable) -> None:
+        """Record the outcome of the last assignment. Now and then this pauses to refit the design.
+
+        Args:
+            reward: the step's.
+            next_state: the state that the step led to.
+
+        Raises:
+            ValueError: if nothing is pending, the state is unknown, or the reward is not finite.
+
+        Examples:
+            >>> experiment = Experiment(states=10, seed=0)
+            >>> arm = experiment.assign(3)
+            >>> experiment.record(2.5, next_state=4)
+            >>> experiment.steps, experiment.pending
+            (1, None)
+        """
         states, _, _, design = self._settings
-        if (pending := self._progress.pending) is None:
+        if (pending := self._snapshot.pending) is None:
             raise ValueError("No assignment is waiting for an outcome. Assign an arm first.")
         step = *pending, states.number(next_state), _as_reward(reward)
-        self._progress = self._progress.recorded(design, step)
+        self._snapshot = self._snapshot.recorded(design, step)
 
     def skip(self) -> None:
-        """Forget the pending assignment, if there is one, since its outcome is lost."""
-        self._progress = self._progress._replace(pending=None)
+        """Forget the pending assignment, if there is one, since its outcome is lost.
+
+        Examples:
+            >>> experiment = Experiment(states=10, seed=0)
+            >>> arm = experiment.assign(3)
+            >>> experiment.skip()
+            >>> experiment.steps, experiment.pending
+            (0, None)
+        """
+        self._snapshot = self._snapshot._replace(pending=None)
 
     def estimate(self) -> LiveEstimate:
-        """The effect so far, with an interval that stays valid however often it is read."""
-        return live_estimate(self._progress.whole_history(), self.arms)
+        """The MLE so far, with an interval that stays valid however often it is read.
+
+        The interval is the asymptotic confidence sequence of Waudby-Smith, Arbour, Sinha, Kennedy
+        and Ramdas.
+
+        Returns:
+            The `estimate`, `standard_error`, `lower` and `upper`. While the interval is infinite,
+            `waiting` says why.
+
+        Examples:
+            >>> experiment = Experiment(states=10, seed=0)
+            >>> for step in range(200):
+            ...     arm = experiment.assign(0)
+            ...     experiment.record(3.0 * arm, 0)
+            >>> found = experiment.estimate()
+            >>> print(f"{found.estimate:.1f}, up to {found.upper}")
+            3.0, up to inf
+        """
+        return live_estimate(self._snapshot.whole_history(), self.arms)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one file, whole or not at all. Refuses to replace what another writer saved."""
-        self._files.write(path, self._settings, self._progress)
+        """Write one file, whole or not at all.
+
+        Args:
+            path: a new file, or one that this object loaded or saved.
+
+        Raises:
+            FileExistsError: if that would replace what another writer saved.
+
+        Examples:
+            >>> import tempfile
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     Experiment(states=10, seed=0).save(f"{folder}/live.npz")
+            ...     os.path.exists(f"{folder}/live.npz")
+            True
+        """
+        self._files.write(path, self._settings, self._snapshot)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
-        """A saved experiment, which goes on as if it had never stopped."""
+    def load(cls, path: str | os.PathLike[str], *, design: Online | None = None) -> Self:
+        """Open a saved experiment.
+
+        Args:
+            path: its file.
+            design: the design that it ran. This is needed only for a subclass of `Online` with
+                fields or methods of its own, since a file holds no code.
+
+        Returns:
+            An experiment that goes on as if it had never stopped.
+
+        Raises:
+            ValueError: if the file is damaged, or the design is missing or is not the one saved.
+
+        Examples:
+            >>> import tempfile
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     Experiment(states=10, arms=["old", "new"], seed=0).save(f"{folder}/live.npz")
+            ...     Experiment.load(f"{folder}/live.npz").arms
+            ('old', 'new')
+        """
         experiment = cls.__new__(cls)
         experiment._files = Files()
-        experiment._settings, experiment._progress = experiment._files.read(path)
+        experiment._settings, experiment._snapshot = experiment._files.read(path, design)
         return experiment
 
     @property
-    def states(self) -> tuple[Any, ...]:
+    def states(self) -> tuple[Hashable, ...]:
         """The states' labels."""
         return self._settings.states.names
 
     @property
-    def arms(self) -> tuple[Any, ...]:
+    def arms(self) -> tuple[Hashable, ...]:
         """The arms' labels, the control first."""
         return self._settings.arms.names
 
     @property
     def steps(self) -> int:
         """The number of outcomes recorded."""
-        return self._progress.steps
+        return self._snapshot.steps
 
     @property
-    def pending(self) -> tuple[Any, Any] | None:
+    def pending(self) -> tuple[Hashable, Hashable] | None:
         """The state and arm of the assignment that awaits its outcome, if any."""
-        pending = self._progress.pending
+        pending = self._snapshot.pending
         return pending and (self.states[pending[0]], self.arms[pending[1]])
 
     @property
-    def probabilities(self) -> Any:
-        """The current chance of each arm in each state: a NumPy array of shape (arms, states)."""
-        return self._progress.table.copy()
+    def probabilities(self) -> np.ndarray:
+        """The current probability of each arm in each state, of shape (arms, states)."""
+        return self._snapshot.table.copy()
 
     def __repr__(self) -> str:
         states, arms, seed, _ = self._settings
@@ -122,7 +216,7 @@ class Experiment:
         return f"Experiment\n{format_table(rows, text_columns=3)}"
 
 
-def _as_reward(reward: Any) -> float:
+def _as_reward(reward: SupportsFloat) -> float:
     try:
         if not isinstance(reward, str | bytes) and abs(value := float(reward)) <= _LARGEST_REWARD:
             return value

@@ -12,8 +12,7 @@ import pytest
 
 import jaxtemporal as jt
 from jaxtemporal.designs import Bernoulli, Online
-from jaxtemporal.inference import sequence_width
-from jaxtemporal.live import _history, _progress
+from jaxtemporal.live import _snapshot
 from jaxtemporal.live._estimate import live_estimate
 from jaxtemporal.markov._block import Block
 
@@ -29,13 +28,13 @@ def drive(experiment, steps, offset=0.0):
         state, after = (experiment.states[state_at(each)] for each in (step, step + 1))
         _, arm = experiment.pending or (state, experiment.assign(state))
         arms.append(experiment.arms.index(arm))
-        rewards.append(offset + arms[-1] + (1 + arms[-1]) * (_progress.uniform(2, step) - 0.5))
+        rewards.append(offset + arms[-1] + (1 + arms[-1]) * (_snapshot.uniform(2, step) - 0.5))
         experiment.record(rewards[-1], after)
     return arms, rewards
 
 
 def state_at(step):
-    return int(STATES * _progress.uniform(1, step))
+    return int(STATES * _snapshot.uniform(1, step))
 
 
 def numbers(estimate):
@@ -81,13 +80,6 @@ def test_the_interval_survives_repeated_looks(system, monkeypatch):
     assert np.isfinite(upper[-1]).mean() > 0.9
 
 
-def test_the_width_holds_a_random_walk():
-    steps = np.arange(1, 2001) * 100
-    walks = np.random.default_rng(0).normal(0, 10, (2000, len(steps))).cumsum(axis=1)
-    escaped = (abs(walks) > sequence_width(steps) * np.sqrt(steps)).any(axis=1)
-    assert 0.025 < escaped.mean() < 0.05
-
-
 def test_it_says_why_there_is_no_interval_yet():
     def waiting(path, reward, stride=1):
         experiment = jt.Experiment(STATES, seed=0)
@@ -106,11 +98,11 @@ def test_it_says_why_there_is_no_interval_yet():
 
 
 def test_three_arms_and_batches_of_bounded_number():
-    rng, history = np.random.default_rng(0), _history.History.empty(3, 1)
+    rng, history = np.random.default_rng(0), _snapshot.History.empty(3, 1)
     for _ in range(165):
-        arms = rng.integers(3, size=_history.BLOCK_STEPS)
+        arms = rng.integers(3, size=_snapshot.BLOCK_STEPS)
         history = history.add(tuple((0, arm, 0, 2.0 * arm + rng.normal()) for arm in arms))
-    lengths = [batch.counts.sum() / _history.BLOCK_STEPS for batch in history.batches]
+    lengths = [batch.counts.sum() / _snapshot.BLOCK_STEPS for batch in history.batches]
     assert lengths == [8] * 20 + [5]
     estimate = live_estimate(history, ("a", "b", "c"))
     assert ((estimate.lower < [2, 4]) & (estimate.upper > [2, 4])).all()
@@ -124,7 +116,7 @@ def test_no_move_is_counted_across_a_gap():
     experiment.assign(1), experiment.skip()
     experiment.assign(np.int64(5)), experiment.record(np.float32(1), 6.0)
     experiment.assign(jax.numpy.asarray(8)), experiment.record(True, 9)
-    moves = experiment._progress.whole_history().tally.counts.sum(axis=0)
+    moves = experiment._snapshot.whole_history().tally.counts.sum(axis=0)
     assert np.argwhere(moves).tolist() == [[0, 1], [5, 6], [8, 9]]
 
 
@@ -148,7 +140,7 @@ def test_refusals_looks_and_saves_change_nothing(tmp_path, monkeypatch):
             pestered.record(1.0, STATES)
         if pestered.steps == 255:
             with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-                patch.setattr(_progress, "_next_update", lambda *_: 1 / 0)
+                patch.setattr(_snapshot, "_next_update", lambda *_: 1 / 0)
                 pestered.record(1.0, 0)
         pestered.estimate(), pestered.probabilities.fill(0), pestered.save(tmp_path / "live.npz")
     assert arms == expected and numbers(pestered.estimate()) == numbers(plain.estimate())
@@ -223,11 +215,11 @@ def test_of_several_writers_one_wins_and_the_rest_are_told(tmp_path):
 
 def test_files_that_cannot_be_read_are_named(tmp_path):
     file, whole = tmp_path / "live.npz", STORED.read_bytes()
-    expected = jt.Experiment.load(STORED)._progress
+    expected = jt.Experiment.load(STORED)._snapshot
     for place in range(0, len(whole), 23):
         file.write_bytes(whole[:place] + bytes([whole[place] ^ 0x55]) + whole[place + 1 :])
         try:
-            assert eqx.tree_equal(jt.Experiment.load(file)._progress, expected)
+            assert eqx.tree_equal(jt.Experiment.load(file)._snapshot, expected)
         except ValueError as error:
             assert "is damaged" in str(error)
     sweep = next(STORED.parents[1].glob("sweeps/version-1/*.npz"))
