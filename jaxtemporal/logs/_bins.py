@@ -9,7 +9,9 @@ import numpy as np
 
 from ._log import Log, renumber
 
+# An analysis makes 200 dense fits, whose time is cubic in the states.
 MAX_STATES = 256
+# Quantiles are taken from at most this many steps, which places them to about 0.1%.
 QUANTILE_SAMPLE = 200_000
 
 Edges = Sequence[float] | np.ndarray
@@ -17,6 +19,8 @@ Bins = int | Edges | Mapping[str, int | Edges] | None
 
 
 class States(NamedTuple):
+    """Each step's state, and each state's label."""
+
     numbers: np.ndarray  # int32, dense from 0
     labels: tuple[str, ...]
 
@@ -33,7 +37,8 @@ def bin_states(log: Log, bins: Bins = None) -> States:
     if isinstance(bins, int | np.integer):
         most_values = most_bins = float(_count(bins))
     else:
-        # Coarse bins bias the MLE. One state a value loses nothing, so it is given more room yet.
+        # Coarse bins bias the MLE, so their number grows with the log. Giving each value a state of
+        # its own has no such bias, so more states are allowed for that.
         most_values = min(max(math.sqrt(len(log)), min(len(log) / 20, 64), 2), MAX_STATES)
         most_bins = max(min(math.sqrt(len(log)) / 2, 64), 2 ** len(free))
     used = math.prod(len(column.labels) for column in columns.values())
@@ -41,7 +46,8 @@ def bin_states(log: Log, bins: Bins = None) -> States:
         crossed = _cross([*columns.values(), *filter(None, free.values())])
         if len(crossed.labels) <= most_values:
             return crossed
-    # Text cannot be merged and few values need not be, so these take their share first.
+    # Share the states out among the columns. Text cannot be binned, and a column with few values
+    # need not be, so those go first.
     sizes = {name: len(values.labels) if values else math.inf for name, values in free.items()}
     order = sorted(free, key=lambda name: (name not in log.state_labels, sizes[name]))
     for done, name in enumerate(order):
@@ -109,6 +115,7 @@ def _values(name: str, log: Log) -> States | None:
 def _named(
     name: str, distinct: np.ndarray, numbers: np.ndarray, labels: tuple[str, ...] | None
 ) -> States | None:
+    """Label each distinct value. None if there are too many, and they are numbers to be binned."""
     if len(distinct) > MAX_STATES:
         if labels is None:
             return None
@@ -121,6 +128,7 @@ def _named(
 
 
 def _cut(name: str, log: Log, choice: int | Edges) -> States:
+    """One column, binned by the user's count or edges."""
     if isinstance(choice, int | np.integer):
         return _at_most(name, log, _count(choice), _values(name, log))
     if name in log.state_labels:
@@ -143,7 +151,7 @@ def _at_most(name: str, log: Log, count: int, exact: States | None) -> States:
         values[picks] if len(values) > QUANTILE_SAMPLE else values, return_counts=True
     )
     below, edges, start = np.cumsum(counts) - counts, [], 0
-    # Each bin takes its share of what is left, so a common value does not use up several.
+    # Each bin aims at an equal share of the remaining steps, so a common value uses up one bin.
     for left in range(count, 1, -1):
         if start + 1 < len(distinct):
             aim = below[start] + (counts.sum() - below[start]) / left
@@ -153,6 +161,7 @@ def _at_most(name: str, log: Log, count: int, exact: States | None) -> States:
 
 
 def _between(name: str, values: np.ndarray, edges: np.ndarray) -> States:
+    """The bins between these edges, labelled with enough digits to tell them apart."""
     if not len(edges):
         return _single(len(values))
     for digits in (4, 8, 17):

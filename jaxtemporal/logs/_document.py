@@ -1,4 +1,7 @@
-"""A result describes itself once, and is shown as text, HTML, JSON or CSV. Names stay text."""
+"""A result describes itself once, and is shown as text, HTML, JSON or CSV.
+
+Names come from the user's data, so each format escapes them.
+"""
 
 import abc
 import csv
@@ -6,17 +9,31 @@ import html
 import io
 import json
 import math
+import os
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from .._base import format_table, html_table
 from ._log import Log
 
 Row = dict[str, Any]
+# Of the JSON.
 _VERSION = 1
+# What a spreadsheet would run as a formula. A signed number is not one.
 _FORMULA = re.compile(r"(?![+-]?[\d.]+$)\s*[=+\-@]|[\t\r]")
+
+
+class Frame(Protocol):
+    """A data frame, such as pandas' or Polars'."""
+
+    @property
+    def columns(self) -> Iterable[object]: ...
+
+
+# A table: a frame, or the path of a file.
+Source = Frame | str | os.PathLike[str]
 
 
 class Heading(str):
@@ -53,7 +70,17 @@ class Document(abc.ABC):
         """All else that the JSON holds."""
 
     def to_json(self) -> str:
-        """The table and the details. A number that is NaN or infinite becomes null."""
+        """The whole result as JSON.
+
+        Returns:
+            An object with `version`, `table` and the details. A non-finite number becomes null.
+
+        Examples:
+            >>> import jaxtemporal as jt
+            >>> columns = {"time": "time", "unit": "city", "arm": "arm", "metric": "rides"}
+            >>> list(json.loads(jt.analyze(jt.EXAMPLE_LOG, **columns).to_json()))
+            ['version', 'table', 'metrics', 'arms', 'states', 'dropped', 'notes']
+        """
         content = {"version": _VERSION, "table": self.table(), **self.details()}
         return json.dumps(_finite(content), indent=2, allow_nan=False)
 
@@ -80,6 +107,7 @@ def as_csv(rows: Sequence[Row]) -> str:
 
 
 def number(value: float, style: str = ",.4g") -> str:
+    """NaN is a dash, and by default a large number is written out in full."""
     if math.isnan(value):
         return "-"
     return f"{value:,.0f}" if style == ",.4g" and 1e4 <= abs(value) < 1e12 else format(value, style)
@@ -112,7 +140,8 @@ def _as_html(part: Part) -> str:
     return html_table(*part)
 
 
-def _finite(value: Any) -> Any:
+def _finite(value: object) -> object:
+    """With None for every non-finite number, at any depth."""
     if isinstance(value, dict):
         return {key: _finite(each) for key, each in value.items()}
     if isinstance(value, list | tuple):

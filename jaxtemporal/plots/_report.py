@@ -12,6 +12,7 @@ from matplotlib.ticker import PercentFormatter
 from ..logs import Analysis, Cells, Diagnosis, Heading, Row, as_html
 from ._style import finish, label_rows
 
+# More labels than this overlap on the axis of states.
 _MOST_LABELS = 12
 _PAGE = """<!doctype html>
 <html lang="en">
@@ -35,7 +36,20 @@ summary { cursor: pointer }
 
 
 def report(result: Analysis) -> str:
-    """The text of a self-contained HTML report, to be saved in UTF-8."""
+    """An analysis as one self-contained HTML page, with its estimates, checks and plots.
+
+    Args:
+        result: what `analyze` returned.
+
+    Returns:
+        The page's text, to be saved in UTF-8.
+
+    Examples:
+        >>> import jaxtemporal as jt
+        >>> result = jt.analyze(jt.EXAMPLE_LOG, time="time", unit="city", arm="arm", metric="rides")
+        >>> report(result).splitlines()[0]
+        '<!doctype html>'
+    """
     return _PAGE + "\n".join(_sections(result)) + "\n</html>\n"
 
 

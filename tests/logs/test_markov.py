@@ -1,5 +1,6 @@
 """The Markov estimates of a log, their checks, and the choice of headline."""
 
+import json
 from pathlib import Path
 
 import jax
@@ -12,6 +13,7 @@ from scipy import stats
 
 import jaxtemporal as jt
 from jaxtemporal.designs import Markov, Switchback
+from jaxtemporal.logs.analysis._checks import Check, Claim
 
 QUEUE = jt.models.queue(10)
 DATA = Path(__file__).parents[3] / "shared" / "data"
@@ -164,3 +166,30 @@ def test_a_fleeting_state_that_sways_the_arm_confounds_the_means():
     arm = random.random(5000) < 0.4 + x / 50
     result = analyze(pd.DataFrame({"time": range(5000), "arm": arm, "x": x, "y": y}))
     assert {"assignment", "Markov"} <= failures(result) and result.method is None
+
+
+def test_a_check_is_a_statistic_against_a_threshold():
+    table = simulated(QUEUE, Switchback(20))
+    result = analyze(table.assign(x=np.minimum(table.x, 3) + 4 * (table.time % 3)))
+    stored = json.loads(result.to_json())["metrics"]["y"]["checks"]
+    assert all(list(x) == ["name", "passed", "finding", "statistic", "threshold"] for x in stored)
+    for check, saved in zip(result.checks, stored, strict=True):
+        assert saved == {name: getattr(check, name) for name in saved}
+        assert check.passed == ((check.statistic <= check.threshold) != (check.name == "length"))
+        assert not check._replace(statistic=np.nan).passed
+
+
+@pytest.mark.parametrize(
+    ("claim", "method", "words"),
+    [
+        (Claim.FIT, "difference in means", "fails the new check: St. Ives drifts. Mend it."),
+        (Claim.IDENTIFICATION, "difference in means", "states: St. Ives drifts. Mend it."),
+        (Claim.NO_CONFOUNDING, "MLE", "passes its checks"),
+    ],
+)
+def test_the_headline_follows_a_check_that_it_has_never_heard_of(claim, method, words, monkeypatch):
+    check = Check("new", 2, 1, "St. Ives drifts", claim, "Mend it.")
+    monkeypatch.setattr("jaxtemporal.logs.analysis._checks._timing", lambda _: check)
+    result = analyze(simulated(QUEUE, Switchback(20)))
+    assert result.method == method and words in result.reason
+    assert method == "MLE" or result.findings["y"].objection.endswith("St. Ives drifts")

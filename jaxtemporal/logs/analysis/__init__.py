@@ -1,9 +1,10 @@
 """Estimates from a log, the checks on them, and A/A tests."""
 
 from ._aa_test import AATest, aa_test
-from ._analyze import analyze
+from ._analyze import Analysis, analyze
 from ._assignment import Assignment, with_fake_arms
-from ._findings import Analyst, Diagnosis
+from ._chains import Moves
+from ._checks import Diagnosis
+from ._findings import Analyst
 from ._levels import Metric, Ratio, as_one_series, columns_of
-from ._result import Analysis
-from ._usual import Adjustments, Regression
+from ._regression import Adjustments, Regression

@@ -2,22 +2,22 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
 from ..._base import as_count, as_seed
-from ...inference import CONFIDENCE
+from ...inference import CONFIDENCE, thresholds
 from .._bins import Bins
 from .._clock import Duration
-from .._document import Cells, Document, Part, Row, describe_log, number
+from .._document import Cells, Document, Part, Row, Source, describe_log, number
 from .._log import Names
 from ._assignment import with_fake_arms
-from ._findings import Analyst, Diagnosis, Finding
-from ._headline import STRATIFIED
+from ._checks import Diagnosis
+from ._findings import STRATIFIED, Analyst, Finding
 from ._levels import Metric, as_metrics, columns_of
-from ._usual import Adjustments
+from ._regression import Adjustments
 
+# More would take hours, and is most likely a mistake.
 _MOST_REPLAYS = 1_000_000
 # A diagnosis takes 200 fits, and hardly depends on the fake schedule, so several replays share one.
 _REPLAYS_A_DIAGNOSIS = 20
@@ -26,18 +26,31 @@ HEADLINE = "headline"
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class AATest(Document):
-    """How often each method's 95% interval excluded zero. `table` has a row for each."""
+    """How often each method's 95% interval excluded zero, when there was no effect.
+
+    Attributes:
+        rows: those of `table`.
+        notes: what was read and how, in words.
+
+    Examples:
+        >>> import jaxtemporal as jt
+        >>> columns = {"time": "time", "unit": "city", "metric": "rides"}
+        >>> result = aa_test(jt.EXAMPLE_LOG, window="1h", seed=0, replays=20, **columns)
+        >>> [(row["method"], row["intervals"]) for row in result.table()]
+        [('headline', 20), ('difference in means', 20)]
+    """
 
     rows: list[Row]
     notes: list[str]
 
     @property
-    def false_positive_rate(self) -> Any:
-        """The headline's, or an array for several metrics."""
+    def false_positive_rate(self) -> float | np.ndarray:
+        """The headline's rate, or an array for several metrics."""
         rates = [row["false_positive_rate"] for row in self.rows if row["method"] == HEADLINE]
         return np.array(rates) if len(rates) > 1 else rates[0]
 
     def table(self) -> list[Row]:
+        """A row for each metric and method, with its rate and its intervals' median half-width."""
         return self.rows
 
     def details(self) -> Row:
@@ -57,10 +70,11 @@ class AATest(Document):
             for row in self.rows
         ]
         yield Cells([headings, *cells], text_columns=2)
+        limit = thresholds.MOST_FALSE_POSITIVE_Z
         high = [
             f"{row['metric']} ({row['method']})"
             for row in self.rows
-            if row["false_positive_rate"] > 1 - CONFIDENCE + 3 * row["rate_error"]
+            if row["false_positive_rate"] - (1 - CONFIDENCE) > limit * row["rate_error"]
         ]
         verdict = f"Too many false positives: {', '.join(high)}."
         yield verdict if high else "No rate is above 5% by more than chance."
@@ -68,7 +82,7 @@ class AATest(Document):
 
 
 def aa_test(
-    history: Any,
+    history: Source,
     *,
     time: str,
     metric: Metric | Sequence[Metric],
@@ -86,8 +100,28 @@ def aa_test(
 ) -> AATest:
     """Flip a coin for each unit's each window, analyse the result, and count false positives.
 
-    With `shared`, one coin serves all units. The other arguments are those of `analyze`. This tests
-    the intervals' width. It cannot show a bias from carryover, since fake arms have none.
+    This tests the intervals' width. It cannot show a bias from carryover, since fake arms have
+    none. The arguments not listed are those of `analyze`.
+
+    Args:
+        history: a log with no experiment in it.
+        window: the length of a fake window.
+        seed: fixes the coins.
+        shared: whether one coin serves all units.
+        replays: the number of fake schedules.
+
+    Returns:
+        Each method's rate of false positives, which should be near 5%.
+
+    Raises:
+        ValueError: if the table cannot be read as given, or holds too few windows.
+
+    Examples:
+        >>> import jaxtemporal as jt
+        >>> columns = {"time": "time", "unit": "city", "metric": "rides"}
+        >>> result = aa_test(jt.EXAMPLE_LOG, window="1h", seed=0, replays=20, **columns)
+        >>> result.false_positive_rate
+        0.05
     """
     from ..reading import read_log
 

@@ -1,4 +1,9 @@
-"""Which of a log's steps had their arms drawn independently of which."""
+"""How a log's arms were drawn, as far as the log itself shows.
+
+Errors are clustered by draw, so the first question is which steps had their arms drawn together.
+The second is whether the draws ignored everything that also predicts the metric. That is a score
+test: an arm's indicator times a predictor, both centred, has mean zero if they did.
+"""
 
 import contextlib
 import dataclasses
@@ -6,23 +11,30 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...inference import thresholds
+from .._clock import DAY
 from .._log import Log, starts_of
+from ._levels import Metric, as_one_series
 
-FEWEST_WINDOWS = 4
-# In standard errors. Beyond it, windows agree too often to have been drawn separately.
-_MOST_AGREEMENT = 4
-# Two units with the same arms throughout share a schedule, if that is less likely than this.
-_CHANCE_OF_TWINS = 2e-3
-_MOST_BOUNDARIES = 12
+FIXED_EFFECTS = "hour", "weekday", "unit", "period"
+# The fixed effect "period" cuts the log into this many equal parts, to follow a drift.
+_PERIODS = 24
+# These two bound the time taken: the delays between units that are tried, and the windows tested.
+_MOST_DELAYS = 12
+_MOST_WINDOWS = 2**20
 
 
 class Assignment(NamedTuple):
-    """A cluster is a window, a run of one arm if arms are `sticky`, or all units' if `shared`."""
+    """A log's arms, in clusters of steps that were drawn independently of each other.
+
+    A cluster is a window. If arms are `sticky`, it is a whole run of one arm. If the schedule is
+    `shared`, it takes in all units' windows of one time.
+    """
 
     arm: np.ndarray
     num_arms: int
-    openings: np.ndarray  # the first entry of each window
-    cluster: np.ndarray  # of each entry
+    openings: np.ndarray  # the first step of each window
+    cluster: np.ndarray  # of each step
     num_clusters: int
     sticky: bool
     shared: bool
@@ -35,7 +47,7 @@ class Assignment(NamedTuple):
                 f"The log has only one arm, {log.arm_names[0]!r}, so there is nothing to compare. "
                 "For a history with no experiment, use aa_test or plan."
             )
-        draws = openings = openings_of(log)
+        draws = openings = _openings(log)
         cluster, arms, units = log.window, log.arm[openings], log.unit[openings]
         fresh = np.append(True, (arms[1:] != arms[:-1]) | (units[1:] != units[:-1]))
         if sticky := _is_sticky(np.diff(np.flatnonzero(fresh), append=len(arms))):
@@ -46,16 +58,16 @@ class Assignment(NamedTuple):
         if periods is not None:
             cluster = periods[cluster]
             counts = np.array([len(np.unique(periods[arms == arm])) for arm in range(num_arms)])
-        if counts.min() < FEWEST_WINDOWS:
+        if counts.min() < (fewest := thresholds.FEWEST_WINDOWS):
             raise ValueError(
                 f"Too few windows: arm {log.arm_names[counts.argmin()]!r} has {counts.min()}, and "
-                f"an interval needs {FEWEST_WINDOWS} separately drawn on each arm. Run for longer."
+                f"an interval needs {fewest} separately drawn on each arm. Run for longer."
             )
         clusters, shared = int(cluster.max()) + 1, periods is not None
         return Assignment(log.arm, num_arms, openings, cluster, clusters, sticky, shared)
 
 
-def openings_of(log: Log) -> np.ndarray:
+def _openings(log: Log) -> np.ndarray:
     assert log.window is not None
     return starts_of(log.window[1:] != log.window[:-1])
 
@@ -63,15 +75,15 @@ def openings_of(log: Log) -> np.ndarray:
 def with_fake_arms(random: np.random.Generator, log: Log, shared: bool) -> tuple[Log, Assignment]:
     """A history with a fair coin for each window, or one for all units' if they are `shared`."""
     assert log.window is not None
-    openings = openings_of(log)
+    openings = _openings(log)
     coin = _periods(log, openings) if shared else np.arange(len(openings))
-    if coin.max() + 1 < 3 * FEWEST_WINDOWS:
+    if (coins := coin.max() + 1) < thresholds.FEWEST_COINS:
         raise ValueError(
-            f"Too few windows: the history has {coin.max() + 1}, and needs {3 * FEWEST_WINDOWS}. "
+            f"Too few windows: the history has {coins}, and needs {thresholds.FEWEST_COINS}. "
             "Give a shorter window, or a longer history."
         )
     while True:
-        arms = random.integers(2, size=coin.max() + 1, dtype=np.int32)[coin]
+        arms = random.integers(2, size=coins, dtype=np.int32)[coin]
         fake = dataclasses.replace(log, arm=arms[log.window], arm_names=("A", "B"))
         with contextlib.suppress(ValueError):  # An arm has too few windows.
             return fake, Assignment.of(fake)
@@ -80,34 +92,41 @@ def with_fake_arms(random: np.random.Generator, log: Log, shared: bool) -> tuple
 def _is_sticky(runs: np.ndarray) -> bool:
     """Whether a unit keeps its arm from window to window, as when the windows given are too short.
 
-    Half the runs of any coin last for one toss, whatever its chances and however they drift.
+    Takes the length of each run of one arm, in windows. Under any coin, even a biased or drifting
+    one, half the runs last for a single toss. The test allows 45%.
     """
     brief = np.count_nonzero(runs == 1)
-    if not brief:
+    if not brief:  # Decisive with many runs, or with a few long ones.
         return int(runs.sum()) > max(6 * len(runs), 40) or len(runs) > 20
-    return bool(brief < 0.45 * len(runs) - _MOST_AGREEMENT / 2 * np.sqrt(len(runs)))
+    return bool(brief < 0.45 * len(runs) - thresholds.MOST_AGREEMENT_Z / 2 * np.sqrt(len(runs)))
 
 
 def _shared_periods(
     log: Log, draws: np.ndarray, arms: np.ndarray, units: np.ndarray
 ) -> np.ndarray | None:
-    """A number for the draws of each time, unless the units draw on their own."""
+    """Each draw's period of time if units share their draws, and otherwise None."""
     assert log.age is not None and log.window_length is not None
     phases = np.unique((log.tick[draws] - log.age[draws]) % log.window_length)
-    # Units may follow one schedule with different delays, so each delay may be the first.
-    firsts = phases[:: -(-len(phases) // _MOST_BOUNDARIES)]
+    # Units may follow one schedule with different delays, so try each as the start of a period.
+    firsts = phases[:: -(-len(phases) // _MOST_DELAYS)]
     candidates = [_periods(log, draws, each) for each in ([None] if log.clock.jittered else firsts)]
     agreements = [_agreement(arms, each) for each in candidates]
     periods = candidates[np.argmax(agreements)]
+    # A hash of each unit's schedule, to find two units that have the same.
     signatures = np.bincount(units, np.sin(1.0 + periods) * (1 + arms))
     shares, windows = np.bincount(arms) / len(arms), np.bincount(units)
-    signatures = signatures[len(windows) ** 2 * (shares @ shares) ** windows < _CHANCE_OF_TWINS]
+    signatures = signatures[
+        len(windows) ** 2 * (shares @ shares) ** windows < thresholds.TWINS_PROBABILITY
+    ]
     twins = len(np.unique(signatures)) < len(signatures)
-    return periods if twins or max(agreements) > _MOST_AGREEMENT else None
+    return periods if twins or max(agreements) > thresholds.MOST_AGREEMENT_Z else None
 
 
 def _periods(log: Log, openings: np.ndarray, phase: int | None = None) -> np.ndarray:
-    """Number the stretches of one window's length in which they open. By default, the nearest."""
+    """Cut time into periods of one window's length, and number those in which these windows open.
+
+    Periods start at `phase`. By default they are centred on the multiples of that length.
+    """
     assert log.age is not None and log.window_length is not None
     phase = -(log.window_length // 2) if phase is None else phase
     opened = log.tick[openings] - log.age[openings] - phase
@@ -120,6 +139,108 @@ def _agreement(arms: np.ndarray, periods: np.ndarray) -> float:
     sizes, shares = np.bincount(periods).astype(float), np.bincount(arms) / len(arms)
     pairs, agreeing = sizes @ (sizes - 1) / 2, counts @ (counts - 1) / 2
     if pairs == agreeing:
-        return np.inf if pairs >= FEWEST_WINDOWS else 0
-    chance = shares @ shares
-    return (agreeing - pairs * chance) / np.sqrt(pairs * chance * (1 - chance))
+        return np.inf if pairs >= thresholds.FEWEST_WINDOWS else 0
+    expected = shares @ shares
+    return (agreeing - pairs * expected) / np.sqrt(pairs * expected * (1 - expected))
+
+
+def labels_of(
+    log: Log, fixed_effect: str, at: np.ndarray | slice = slice(None)
+) -> np.ndarray | None:
+    """None if the log has no such labels. A period is an equal part of the log's span."""
+    if fixed_effect == "period":
+        return (log.tick[at] * _PERIODS // log.span).astype(np.int8)
+    labels = getattr(log, fixed_effect)
+    return None if labels is None else labels[at]
+
+
+class Balance:
+    """Score tests of each window's arm against the metric's mean in windows like it."""
+
+    def __init__(self, log: Log, assignment: Assignment, metric: Metric) -> None:
+        self._log, self._assignment = log, assignment
+        self._residuals = as_one_series(log, metric)
+        self._residuals -= _means(assignment.arm, self._residuals)[assignment.arm]
+
+    def confounders(self, controlled: tuple[str, ...]) -> tuple[str, ...]:
+        """The fixed effects, beyond those controlled for, that predict both arm and metric."""
+        log, openings = self._log, self._assignment.openings
+        sums = _thinned(np.add.reduceat(self._residuals, openings))
+        at, z_scores = _thinned(openings), {}
+        for name in (each for each in FIXED_EFFECTS if each not in controlled):
+            if (labels := labels_of(log, name, at)) is not None and np.ptp(labels):
+                z_scores[name] = self._z_score(at, _means(labels, sums)[labels], 0 * labels)
+        return tuple(name for name, each in z_scores.items() if each > thresholds.MOST_IMBALANCE_Z)
+
+    def by_state(self, states: np.ndarray) -> tuple[float, float]:
+        """Two z-scores: that the state sways the arm, and that it is logged after the arm acted.
+
+        An arm drawn by state has nothing to do with the state before that. If it seems to, the
+        logged state is the arm's outcome, and only the earlier one can have swayed the draw.
+        """
+        at = _thinned(self._decisions())
+        now, before = states[at], states[at - 1]
+        last_arm = self._assignment.arm[at - 1].astype(np.intp)
+        # How long an arm has run predicts both a switch and the state, so the tests hold it fixed.
+        assert self._log.age is not None
+        age = (8 * np.log2(1 + self._log.age[at - 1])).astype(np.intp)
+        past = age * self._assignment.num_arms + last_arm
+        # A state predicts by its mean metric, or by its number in case the metric is flat.
+        predictors = _means(states, self._residuals), np.arange(states.max() + 1.0)
+
+        def z_score(state: np.ndarray, given: np.ndarray) -> float:
+            return max(self._z_score(at, each[state], given) for each in predictors)
+
+        earlier, limit = z_score(before, past), thresholds.MOST_IMBALANCE_Z
+        late = 0 if earlier > limit else z_score(before, past * len(predictors[1]) + now)
+        return earlier if late > limit else max(earlier, z_score(now, past)), late
+
+    def _decisions(self) -> np.ndarray:
+        """The steps that follow another and at which the arm could change."""
+        openings, arm, linked = self._assignment.openings, self._assignment.arm, self._log.linked
+        switches = (arm[openings[1:]] != arm[openings[:-1]]) | ~linked[openings[1:] - 1]
+        lengths = np.diff(openings)
+        if switches.all() and np.ptp(np.percentile(lengths, [25, 75])):
+            return np.flatnonzero(linked) + 1  # The windows are only runs of one arm.
+        return openings[1:][linked[openings[1:] - 1]]
+
+    def _z_score(self, at: np.ndarray, predictor: np.ndarray, given: np.ndarray) -> float:
+        """The greatest z-score of an arm's covariance with the predictor, with `given` fixed."""
+        if not len(at):
+            return 0
+        arm, cluster = self._assignment.arm[at], self._assignment.cluster[at]
+        clustered = self._assignment.shared or self._assignment.sticky
+        centred, worst = predictor - _means(given, predictor)[given], 0.0
+        if not centred.std() > 1e-9 * abs(predictor).max():
+            return 0
+        for each in range(1, self._assignment.num_arms):
+            ran = (arm == each).astype(float)
+            terms = (ran - _means(given, ran)[given]) * centred
+            sums = np.bincount(cluster, terms) if clustered else terms
+            # If clusters sum to zero, the small term keeps rounding from passing for evidence.
+            worst = max(
+                worst, abs(sums.sum()) / (np.sqrt(sums @ sums + 1e-12 * terms @ terms) or 1)
+            )
+        return worst
+
+
+def locked_cycle(log: Log, assignment: Assignment) -> str | None:
+    """A cycle with which the schedule repeats exactly, so that no data tell the two apart."""
+    at = _thinned(assignment.openings)
+    if log.hour is None or log.weekday is None:
+        return None
+    days = log.span * log.clock.step / DAY
+    for name, labels, period in ("day", log.hour[at], 1), ("week", log.weekday[at], 7):
+        means = _means(labels, assignment.arm[at])[labels]
+        if days >= 2 * period and (means == assignment.arm[at]).all():
+            return name
+    return None
+
+
+def _means(labels: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return np.bincount(labels, values) / np.maximum(np.bincount(labels), 1)
+
+
+def _thinned(values: np.ndarray) -> np.ndarray:
+    # The stride is odd, so that an alternating schedule shows both its arms.
+    return values[:: len(values) // _MOST_WINDOWS | 1]

@@ -1,11 +1,12 @@
-"""The MLE and Differences-in-Q on a log's moves, with errors that do not assume a Markov state.
+"""From a log to tallies, and from those to the MLE and Differences-in-Q.
 
-Moves are tallied in batches of consecutive windows. An estimate's gradient in the tally then gives
-each batch's score, and swapping the arms within batches gives schedules that had no effect.
+The errors do not assume a Markov state. Moves are totalled in batches of consecutive windows, and
+the spread of the batches' influence terms gives the standard error. Permuting the arms within
+batches then gives schedules that had no effect, whose z-scores set the interval's width.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,104 +16,165 @@ from jaxtyping import Array, Float
 from ..._backend import jit_solver, matmul
 from ..._base import ratio
 from ...estimators import gains, slopes
+from ...inference import batch_residuals, influence, thresholds
 from ...markov import DEFAULT_PRIOR, Tally, by_state, fit
+from .._bins import States
 from ._assignment import Assignment
 from ._levels import Contrasts, Levels, levels_of
-from ._moves import Moves
 
 METHODS = "MLE", "Differences-in-Q"
-_BATCHES = 128
-# With the log's own schedule they make 200, of which exactly 10 are the most extreme 5%.
-_SWAPS = 199
+# Arms times states. At this size, the fits of all the permutations take about a minute.
 _MOST_CELLS = 1024
+
+
+class Moves:
+    """A log's steps whose next state is known. Only the edges (state, next state) seen are stored.
+
+    States that never meet, as when the unit is part of the state, form separate systems. Each is
+    fitted alone, on `size` states of which some are padding, and weighted by its moves.
+    """
+
+    def __init__(self, states: States, linked: np.ndarray, least_size: int = 1) -> None:
+        if not linked.any():
+            raise ValueError("No two steps are consecutive, so the state shows no moves.")
+        self.linked, count = linked, len(states.labels)
+        self.state, self.next_state = states.numbers[linked], states.numbers[1:][linked[:-1]]
+        codes = self.state * count + self.next_state
+        totals = np.bincount(codes, minlength=count**2)
+        self.edge = (np.cumsum(totals > 0, dtype=np.int32) - 1)[codes]
+        self._system, self.weights = _systems(totals.reshape(count, count))
+        self._place = np.tril(self._system[:, None] == self._system, -1).sum(axis=1)
+        # Rounded up, so that logs of about one size share a compiled program.
+        largest = max(int(self._place.max()) + 1, least_size)
+        self.size = size = largest + -largest % (8 if largest <= 64 else 32)
+        origin, end = np.divmod(np.flatnonzero(totals), count)
+        self._edges = self._system[origin], self._place[origin] * size + self._place[end]
+        self.num_edges = len(origin)
+
+    def totals(
+        self, group: np.ndarray, groups: int, *series: np.ndarray
+    ) -> list[Float[np.ndarray, "groups E"]]:
+        """The count of moves, then each series' sum, by edge and by a group such as the arm."""
+        cell = group[self.linked] * np.intp(self.num_edges)
+        cell += self.edge
+        sums = [np.bincount(cell, each[self.linked], groups * self.num_edges) for each in series]
+        counts = np.bincount(cell, minlength=groups * self.num_edges).astype(float)
+        return [each.reshape(groups, -1) for each in (counts, *sums)]
+
+    def tallies(
+        self, counts: np.ndarray, sums: np.ndarray, squares: np.ndarray | None = None
+    ) -> list[Tally]:
+        """Each system's tally, given `totals` by arm. Without squares, rewards have no spread."""
+        mean = sums / np.maximum(counts, 1)
+        spread = 0 * sums if squares is None else np.maximum(squares - sums * mean, 0)
+        return list(map(Tally, *map(self.dense, (counts, mean, spread))))
+
+    def dense(self, by_edge: Float[np.ndarray, "A E"]) -> Float[np.ndarray, "systems A S S"]:
+        full = np.zeros((len(self.weights), len(by_edge), self.size**2))
+        full[self._edges[0], :, self._edges[1]] = by_edge.T
+        return full.reshape(*full.shape[:2], self.size, self.size)
+
+    def by_edge(self, dense: Float[np.ndarray, "systems ... S S"]) -> Float[np.ndarray, "E rest"]:
+        """The entries at the edges that occur, each times its system's weight."""
+        system, edge = self._edges
+        flat = dense.reshape(len(dense), -1, self.size**2)
+        return flat[system, :, edge] * self.weights[system, None]
+
+    def by_state(
+        self, padded: Float[np.ndarray, "systems ... S"], weighted: bool = False
+    ) -> np.ndarray:
+        """With the log's own states on the last axis, in place of each system's padded ones."""
+        values = np.moveaxis(padded, 0, -2)[..., self._system, self._place]
+        return values * self.weights[self._system] if weighted else values
+
+
+def _systems(totals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each state's system, and each system's share of the moves."""
+    from scipy.sparse.csgraph import connected_components
+
+    _, group = connected_components(totals, directed=False)
+    shares = np.bincount(group, totals.sum(axis=1)) / totals.sum()
+    group = np.where(shares[group] < thresholds.LEAST_SYSTEM_SHARE, shares.argmax(), group)
+    system = np.unique(group, return_inverse=True)[1]
+    return system, np.bincount(system, totals.sum(axis=1)) / totals.sum()
 
 
 class Fitted(NamedTuple):
     """The chain of each system and arm, on its padded states."""
 
-    transitions: Any
-    stationary: Any
-    potential: Any
+    transitions: Float[np.ndarray, "systems A S S"]
+    stationary: Float[np.ndarray, "systems A S"]
+    potential: Float[np.ndarray, "systems A S"]
 
 
 class Chains:
     """One metric's moves under one schedule, by batch, arm and edge."""
 
     def __init__(self, moves: Moves, assignment: Assignment, series: Sequence[np.ndarray]) -> None:
-        if moves.size > (most := _MOST_CELLS // assignment.num_arms):
+        arms, clusters = assignment.num_arms, assignment.num_clusters
+        if moves.size > (most := _MOST_CELLS // arms):
             raise ValueError(f"With this many arms the limit is {most} states. Give fewer bins.")
-        self.moves, clusters = moves, assignment.num_clusters
-        self.arm = assignment.arm[moves.linked]
-        shape = min(clusters, _BATCHES), assignment.num_arms, moves.num_edges
-        # In place, since there may be tens of millions.
-        cell = assignment.cluster[moves.linked] * np.intp(shape[0])
-        cell //= clusters
-        for size, place in zip(shape[1:], (self.arm, moves.edge), strict=True):
-            cell *= size
-            cell += place
-
-        def total(values: np.ndarray | None) -> np.ndarray:
-            return np.bincount(cell, values, np.prod(shape)).astype(float).reshape(shape)
-
-        self._counts = total(None)
-        self._sums = [(each[0], total(each[moves.linked] - each[0])) for each in series]
+        self.moves, self._arms = moves, arms
+        self._batches = batches = min(clusters, thresholds.LOG_BATCHES)
+        batch = (np.arange(clusters) * batches // clusters).astype(np.int32)
+        group = (batch * arms)[assignment.cluster] + assignment.arm
+        # Each series is measured from its first value, so that a large offset costs no digits.
+        self._origins = [each[0] for each in series]
+        shifted = (each - each[0] for each in series)
+        self._counts, *self._sums = moves.totals(group, batches * arms, *shifted)
 
     @property
     def visits(self) -> Float[np.ndarray, "systems A S"]:
-        return self.moves.dense(self._counts.sum(axis=0)).sum(axis=-1)
+        counts = self._counts.reshape(self._batches, self._arms, -1)
+        return self.moves.dense(counts.sum(axis=0)).sum(axis=-1)
 
     def estimate(self, shifts: np.ndarray | int = 0) -> tuple[list[Levels], list[Fitted]]:
-        """Each method's levels and each series' fit, with each batch's arms shifted round."""
-        batches, arms, _ = self._counts.shape
+        """Each method's levels and each series' fit. In batch b, arm a counts as a + shifts[b]."""
+        batches, arms = self._batches, self._arms
         labels = np.add.outer(np.broadcast_to(shifts, batches), np.arange(arms)) % arms
         relabel = np.eye(arms)[:, labels.ravel()]
-        counts = self._counts.reshape(batches * arms, -1)
         by_series, fits = [], []
-        for origin, sums in self._sums:
-            tables = counts, sums.reshape(counts.shape)
-            systems = zip(*(self.moves.dense(relabel @ table) for table in tables), strict=True)
+        for origin, sums in zip(self._origins, self._sums, strict=True):
+            tables = self._counts, sums
             with jax.enable_x64():
-                found = [_solve(*system) for system in systems]
-            values, gradients, fitted = jax.tree.map(lambda *each: np.stack(each), *found)
+                found = list(map(_solve, self.moves.tallies(*(relabel @ x for x in tables))))
+            weights, (values, fitted) = jax.tree.map(lambda *each: np.stack(each), *found)
             values = np.tensordot(self.moves.weights, values, 1)
-            by_edge = map(self.moves.by_edge, gradients)
-            pulls = sum(table @ each for table, each in zip(tables, by_edge, strict=True))
-            own = np.transpose(pulls).reshape(*values.shape, *relabel.shape) * relabel
-            scores = own.reshape(*values.shape, arms, batches, arms).sum(axis=(2, 4))
-            scores = (scores - scores.mean(axis=2, keepdims=True)) * (1 - 1 / batches) ** -0.5
-            by_series.append(map(Levels, origin + values, scores))
-            fits.append(fitted)
+            # Weigh each batch's moves as if they were on every arm, then keep their own.
+            by_edge = map(self.moves.by_edge, weights)
+            terms = sum(table @ each for table, each in zip(tables, by_edge, strict=True))
+            own = np.reshape(terms, (batches * arms, -1, arms)) * relabel.T[:, None]
+            totals = own.reshape(batches, arms, *values.shape, arms).sum(axis=(1, 4))
+            residuals, _ = batch_residuals(totals, np.ones((batches, 1, 1)))
+            by_series.append(map(Levels, origin + values, np.moveaxis(residuals, 0, -1)))
+            fits.append(Fitted(*fitted))
         return list(map(levels_of, zip(*by_series, strict=True))), fits
 
-    def distances_by_chance(self) -> Float[np.ndarray, "methods swaps 2 treatments"]:
-        """How many standard errors from zero the estimates fall when the arms are swapped.
-
-        The swaps are a fixed pattern. The log's own schedule is what makes them random.
-        """
-        batches, arms, _ = self._counts.shape
+    def permuted_z_scores(self) -> Float[np.ndarray, "methods permutations 2 treatments"]:
+        """The permutations are fixed. The log's own schedule is what makes them random."""
         # NumPy promises never to change this generator's stream.
-        patterns = np.random.RandomState(0).randint(arms, size=(_SWAPS, batches))
-        swapped = [self.estimate(shifts)[0] for shifts in patterns]
-        return np.swapaxes([[Contrasts.of(x).distances for x in each] for each in swapped], 0, 1)
+        random = np.random.RandomState(0)
+        patterns = random.randint(self._arms, size=(thresholds.PERMUTATIONS, self._batches))
+        permuted = [self.estimate(shifts)[0] for shifts in patterns]
+        return np.swapaxes([[Contrasts.of(x).z_scores for x in each] for each in permuted], 0, 1)
 
 
 @jit_solver
-def _solve(counts: Array, sums: Array) -> tuple[Array, tuple[Array, Array], Fitted]:
-    """Each method's level for each arm, its gradients in the tally, and the fit."""
+def _solve(tally: Tally) -> tuple[tuple[Array, Array], tuple[Array, tuple]]:
+    """The influence terms of each method's level for each arm; then those levels, and the fit."""
 
-    def levels(counts: Array, sums: Array) -> tuple[Array, tuple[Array, Fitted]]:
-        tally = Tally(counts, ratio(sums, counts), jnp.zeros_like(sums))
+    def levels(tally: Tally) -> tuple[Array, tuple[Array, tuple]]:
         model, visits = fit(tally), tally.visits
         by_mle, arms = gains(model, visits, DEFAULT_PRIOR)
         control = matmul(arms.stationary[0], by_state(model.transitions, model.rewards)[0])
         slope = jnp.atleast_1d(slopes(model, visits).estimate)
-        # The slope is taken halfway between the arms, so that is where it is anchored.
-        means = ratio(sums.sum(axis=(1, 2)), visits.sum(axis=1))
+        # Differences-in-Q is a slope halfway between two arms, so its levels straddle their mean.
+        means = ratio((tally.counts * tally.mean).sum(axis=(1, 2)), visits.sum(axis=1))
         anchor = (means[0] + means[1:] - slope).mean() / 2
         values = jnp.stack(
             [control + jnp.append(0.0, by_mle.estimate), anchor + jnp.append(0.0, slope)]
         )
-        return values, (values, Fitted(model.transitions, arms.stationary, arms.potential))
+        return values, (values, (model.transitions, arms.stationary, arms.potential))
 
-    gradients, (values, fitted) = jax.jacrev(levels, (0, 1), has_aux=True)(counts, sums)
-    return values, gradients, fitted
+    terms, found = influence(levels, tally)
+    return terms.on_totals(tally), found

@@ -1,47 +1,49 @@
-"""Each metric's estimates, and the checks on them."""
+"""Each metric's estimates, and the rule that picks one of them as the headline.
+
+The MLE is the headline if it passes its checks. Otherwise the difference in means is, unless it is
+confounded. The rule never compares estimates, since choosing by them would spoil the interval.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
 
 from .._bins import Bins, States, bin_states
 from .._log import Log
-from . import _checks
-from ._assignment import Assignment
-from ._balance import Balance, locked_cycle
-from ._chains import METHODS, Chains, Fitted
-from ._checks import Check
-from ._headline import STRATIFIED, USUAL, choose
-from ._interval import Interval
-from ._levels import Levels, Metric, levels_of, series_of
-from ._memory import check_markov
-from ._moves import Moves
-from ._usual import Adjustments, Regression
+from ._assignment import Assignment, Balance, locked_cycle
+from ._chains import METHODS, Chains, Moves
+from ._checks import Check, Claim, Diagnosis, diagnose
+from ._levels import Interval, Metric, series_of
+from ._regression import Adjustments, Regression
 
-
-class Diagnosis(NamedTuple):
-    """The checks on a metric's Markov estimates, and the figures behind them."""
-
-    checks: list[Check]
-    visits: Float[np.ndarray, "A S"]
-    fitted_shares: Float[np.ndarray, " S"]
-    observed_shares: Float[np.ndarray, " S"]
-    by_chance: Float[np.ndarray, "methods swaps 2 treatments"]
+MEANS, STRATIFIED = "difference in means", "stratified difference"
 
 
 class Finding(NamedTuple):
-    """`headline` is a method, or None if the effect is not identified."""
+    """All that was found about one metric.
+
+    Attributes:
+        intervals: by method.
+        headline: a method, or None if the effect is not identified.
+        reason: why it is that one.
+        objection: why it is not the MLE, as a sentence with no full stop; or None if it is.
+        diagnosis: None if the log has no state.
+    """
 
     intervals: dict[str, Interval]
     headline: str | None
     reason: str
+    objection: str | None
     diagnosis: Diagnosis | None
+
+    @property
+    def checks(self) -> list[Check]:
+        return self.diagnosis.checks if self.diagnosis else []
 
 
 class Analyst:
-    """What does not depend on the arms, so that many schedules can share it."""
+    """Analyses a log under any schedule of arms. What does not depend on the arms is done once."""
 
     def __init__(self, log: Log, bins: Bins, adjustments: Adjustments) -> None:
         if bins is not None and not log.state:
@@ -58,73 +60,84 @@ class Analyst:
         self, log: Log, assignment: Assignment, metrics: dict[Metric, Diagnosis | None]
     ) -> Iterator[Finding]:
         """A finding for each metric. One that comes with a diagnosis is not diagnosed again."""
-        usual = _regress(log, assignment, self.adjustments, list(metrics))
-        for (metric, diagnosis), interval in zip(metrics.items(), usual, strict=True):
-            intervals, (burn_in, controlled) = {USUAL: interval}, self.adjustments
+        burn_in, controlled = self.adjustments
+        regression = Regression(log, assignment, self.adjustments)
+        by_means = [regression.interval(log, metric) for metric in metrics]
+        del regression  # It holds several arrays as long as the log.
+        for (metric, diagnosis), interval in zip(metrics.items(), by_means, strict=True):
+            intervals = {MEANS: interval}
             if strata := Balance(log, assignment, metric).confounders(controlled):
-                adjustments = Adjustments(burn_in, controlled + strata)
-                (intervals[STRATIFIED],) = _regress(log, assignment, adjustments, [metric])
+                stratified = Adjustments(burn_in, controlled + strata)
+                intervals[STRATIFIED] = Regression(log, assignment, stratified).interval(
+                    log, metric
+                )
             if self.states is not None:
                 chains = Chains(self.moves, assignment, series_of(log, metric))
-                levels, fits = chains.estimate()
-                if diagnosis is None:
-                    diagnosis = self._diagnose(log, assignment, metric, chains, levels[0], fits)
-                found = map(Interval.by_swaps, levels, diagnosis.by_chance)
+                diagnosis = diagnosis or diagnose(
+                    log, assignment, metric, self.states, chains, self._coarser, burn_in
+                )
+                found = map(Interval.by_permutation, chains.estimate()[0], diagnosis.permuted)
                 intervals |= dict(zip(METHODS, found, strict=True))
-            checks = diagnosis.checks if diagnosis else []
-            headline = choose(intervals, checks, strata, locked_cycle(log, assignment))
-            yield Finding(intervals, *headline, diagnosis)
-
-    def _diagnose(
-        self,
-        log: Log,
-        assignment: Assignment,
-        metric: Metric,
-        chains: Chains,
-        by_mle: Levels,
-        fits: list[Fitted],
-    ) -> Diagnosis:
-        assert self.states is not None
-        moves = self.moves
-        visits, fitted, series = chains.visits, fits[0], series_of(log, metric)
-        drawn, timing = Balance(log, assignment, metric).check_state(self.states.numbers)
-        mixing = _checks.mixing_time(fitted.transitions)
-        shares = moves.by_state(_checks.fitted_shares(fitted.transitions, visits), weighted=True)
-        stationary = moves.by_state(fitted.stationary, weighted=True)
-        visits = moves.by_state(visits)
-        observed = np.bincount(self.states.numbers) / len(log)
-        coarser = Chains(self._coarser, assignment, series) if self._coarser else None
-        checks = [
-            drawn,
-            _checks.check_carryover(log, mixing, self.adjustments.burn_in),
-            timing,
-            _checks.check_overlap(log, stationary, visits),
-            _checks.check_length(mixing, visits),
-            check_markov(moves, chains.arm, series, [moves.by_state(x.potential) for x in fits]),
-            _checks.check_shares(shares, observed),
-            _checks.check_bins(by_mle, coarser),
-        ]
-        return Diagnosis(checks, visits, shares, observed, chains.distances_by_chance())
-
-
-def _regress(
-    log: Log, assignment: Assignment, adjustments: Adjustments, metrics: list[Metric]
-) -> list[Interval]:
-    regression = Regression(log, assignment, adjustments)
-
-    def estimate(metric: Metric) -> Interval:
-        levels = levels_of(map(regression.levels, series_of(log, metric)))
-        if np.isnan(levels.values).any():
-            raise ValueError(f"The denominator of {str(metric)!r} sums to zero on one arm.")
-        return Interval.by_student(levels, regression.clusters, regression.squared_shares)
-
-    return list(map(estimate, metrics))
+            yield _choose(intervals, diagnosis, strata, locked_cycle(log, assignment))
 
 
 def _merges_values(log: Log, states: States) -> bool:
+    """Whether any state is a bin that holds several values."""
     for values in log.state.values():
         one_of_each = np.empty(len(states.labels), values.dtype)
         one_of_each[states.numbers] = values
         if (one_of_each[states.numbers] != values).any():
             return True
     return False
+
+
+def _choose(
+    intervals: dict[str, Interval],
+    diagnosis: Diagnosis | None,
+    strata: tuple[str, ...],
+    cycle: str | None,
+) -> Finding:
+    """`strata` are the fixed effects that predict the arm. The schedule repeats every `cycle`."""
+    failed = [check for check in diagnosis.checks if not check.passed] if diagnosis else []
+    objection, remedy = _against_mle(intervals.get("MLE"), failed)
+    if objection is None:
+        reason = "The MLE passes its checks, and it has no bias from carryover."
+        return Finding(intervals, "MLE", reason, None, diagnosis)
+    method, reasons = STRATIFIED if strata else MEANS, [f"{objection}. {remedy}".strip()]
+    doubts = {check.bears_on: check.finding for check in failed}
+    if why := doubts.get(Claim.NO_CONFOUNDING):
+        reason = f"{reasons[0]} {why[0].upper()}{why[1:]}, so the {MEANS} is confounded too."
+        return Finding(intervals, None, reason, objection, diagnosis)
+    if strata:
+        reasons.append(
+            f"The arms' chances vary with the {' and the '.join(strata)}, which confounds "
+            f"the {MEANS}, so the headline controls for that."
+        )
+    if cycle:
+        reasons.append(
+            f"Beware: the schedule repeats every {cycle}, so anything else that does will pass for "
+            "an effect. The interval does not allow for that."
+        )
+    elif Claim.NO_CARRYOVER in doubts:
+        reasons.append(
+            f"The {method} is valid for the effect within these windows, and as a test of no "
+            "effect. Carryover may put the long-run effect outside its interval."
+        )
+    elif diagnosis:
+        reasons.append(f"The {method} assumes less, and windows are long enough for it.")
+    return Finding(intervals, method, " ".join(reasons), objection, diagnosis)
+
+
+def _against_mle(mle: Interval | None, failed: list[Check]) -> tuple[str | None, str]:
+    """The first objection to the MLE, if there is one, and its remedy."""
+    unidentified = "The long-run effect is not identified from the states"
+    if mle is None:
+        return "With no state column, carryover between windows is neither measured nor removed", ""
+    for check in failed:
+        if check.bears_on is Claim.IDENTIFICATION:
+            return f"{unidentified}: {check.finding}", check.remedy
+        if check.bears_on is Claim.FIT:
+            return f"The MLE fails the {check.name} check: {check.finding}", check.remedy
+    if not np.isfinite(mle.margins[0]).all():
+        return f"{unidentified}: the fitted chains have no single long run", ""
+    return None, ""

@@ -1,4 +1,9 @@
-"""Each arm's level of a metric, and from those its effects and lifts, by the delta method."""
+"""From a metric to each arm's level of it, and from the levels to effects, lifts and intervals.
+
+A level carries its influence terms: how far each independent cluster of steps has moved it. Their
+sum of squares is its variance. By the delta method, a difference of levels has the difference of
+their terms, and a ratio a / b has the terms (a's − b's · a / b) / b.
+"""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -7,11 +12,29 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from ...inference import cluster_test, permutation_test, thresholds
 from .._log import Log, as_names
 
 
 class Ratio(NamedTuple):
-    """A metric that is one column's sum over another's, or over the number of rows."""
+    """A metric that is one column's sum over another's, or over the number of rows.
+
+    Its effect is the change in that ratio, with a standard error by the delta method.
+
+    Attributes:
+        numerator: a column.
+        denominator: a column, or None for the number of rows.
+
+    Examples:
+        >>> import polars as pl
+        >>> import jaxtemporal as jt
+        >>> rows = {"t": range(8), "arm": [0, 1] * 4, "paid": [2, 9, 4, 3] * 2, "n": [1, 2] * 4}
+        >>> result = jt.analyze(pl.DataFrame(rows), time="t", arm="arm", metric=Ratio("paid"))
+        >>> print(f"{result.estimate:.1f}")
+        3.0
+        >>> print(Ratio("paid", "n"))
+        paid per n
+    """
 
     numerator: str
     denominator: str | None = None
@@ -27,29 +50,29 @@ class Levels(NamedTuple):
     """A value for each arm, and how far each of many independent clusters has moved it."""
 
     values: Float[np.ndarray, " A"]
-    scores: Float[np.ndarray, "A clusters"]
+    influence: Float[np.ndarray, "A clusters"]
 
     def over(self, other: "Levels") -> "Levels":
         with np.errstate(divide="ignore", invalid="ignore"):
             ratios = np.where(other.values == 0, np.nan, self.values / other.values)
-            moves = self.scores - ratios[:, None] * other.scores
-            return Levels(ratios, moves / other.values[:, None])
+            terms = self.influence - ratios[:, None] * other.influence
+            return Levels(ratios, terms / other.values[:, None])
 
     def minus(self, other: "Levels") -> "Levels":
-        return Levels(self.values - other.values, self.scores - other.scores)
+        return Levels(self.values - other.values, self.influence - other.influence)
 
     @property
     def errors(self) -> Float[np.ndarray, " A"]:
-        return np.sqrt(np.einsum("ac,ac->a", self.scores, self.scores))
+        return np.sqrt(np.einsum("ac,ac->a", self.influence, self.influence))
 
     @property
     def control(self) -> "Levels":
-        return Levels(self.values[:1], self.scores[:1])
+        return Levels(self.values[:1], self.influence[:1])
 
     @property
     def effects(self) -> "Levels":
         """Each treatment against the control."""
-        return Levels(self.values[1:], self.scores[1:]).minus(self.control)
+        return Levels(self.values[1:], self.influence[1:]).minus(self.control)
 
 
 class Contrasts(NamedTuple):
@@ -61,16 +84,17 @@ class Contrasts(NamedTuple):
     @staticmethod
     def of(levels: Levels) -> "Contrasts":
         effects, control = levels.effects, levels.control
-        # A share of what may be zero means nothing.
-        known = abs(control.values) > 2 * control.errors + 1e-12 * abs(levels.values).max()
+        # A lift means nothing if the control's level may be zero, by noise or by rounding.
+        least = thresholds.LEAST_CONTROL_Z * control.errors + 1e-12 * abs(levels.values).max()
+        known = abs(control.values) > least
         lifts = effects.over(control._replace(values=control.values * known))
         # A lift has its effect's sign, even where the metric is negative.
         estimates = effects.values, lifts.values * np.sign(control.values)
         return Contrasts(np.stack(estimates), np.stack([effects.errors, lifts.errors]))
 
     @property
-    def distances(self) -> Float[np.ndarray, "2 treatments"]:
-        """From zero, in standard errors."""
+    def z_scores(self) -> Float[np.ndarray, "2 treatments"]:
+        """The absolute estimates, in standard errors."""
         with np.errstate(divide="ignore", invalid="ignore"):
             return np.where(self.estimates == 0, 0, abs(self.estimates) / self.errors)
 
@@ -109,3 +133,27 @@ def as_one_series(log: Log, metric: Metric) -> np.ndarray:
 def levels_of(by_series: Iterable[Levels]) -> Levels:
     """A metric's levels, given those of its one or two series."""
     return functools.reduce(Levels.over, by_series)
+
+
+class Interval(NamedTuple):
+    """One method's effects (row 0) and lifts (row 1), each give or take its margin."""
+
+    control: float
+    contrasts: Contrasts
+    margins: Float[np.ndarray, "2 treatments"]
+    p_values: Float[np.ndarray, " treatments"]
+
+    @staticmethod
+    def by_student(levels: Levels, clusters: int, squared_shares: np.ndarray) -> "Interval":
+        found, variances = Contrasts.of(levels), levels.errors**2
+        quantiles, p_values = cluster_test(found.z_scores[0], variances, squared_shares, clusters)
+        return Interval(levels.values[0], found, quantiles * found.errors, p_values)
+
+    @staticmethod
+    def by_permutation(levels: Levels, permuted: np.ndarray) -> "Interval":
+        found = Contrasts.of(levels)
+        quantiles, p_values = permutation_test(found.z_scores, permuted)
+        with np.errstate(invalid="ignore"):
+            margins = quantiles * found.errors
+        p_values = np.where(np.isnan(found.estimates), np.nan, p_values)[0]
+        return Interval(levels.values[0], found, margins, p_values)

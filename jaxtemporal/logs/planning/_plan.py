@@ -2,28 +2,34 @@
 
 import math
 from numbers import Real
-from typing import Any
 
 import jax
 import numpy as np
 
 from ..._base import MOST_STEPS, as_seed
 from ...designs import Markov, Oracle, Switchback
+from ...inference import thresholds
 from ...markov import treatment_effect
 from .._bins import Bins
-from .._clock import Duration
-from .._document import describe_log, number
+from .._clock import DAY, HOUR, MINUTE, SECOND, Duration
+from .._document import Source, describe_log, number
 from .._log import Log, Names, as_names
 from ..analysis import Metric, Ratio, columns_of
-from ._evidence import Evidence
-from ._noise import FEWEST_WINDOWS, round_windows
+from ._evidence import Evidence, with_treatment
 from ._options import Forecast, Horizon, Option, choose, with_mle
 from ._result import Plan
-from ._treatment import with_treatment
+
+# Round lengths for a window: for a log with dates, and in steps for one without.
+_LENGTHS = [
+    *(count * size for size in (SECOND, MINUTE) for count in (1, 2, 5, 10, 15, 30)),
+    *(count * HOUR for count in (1, 2, 3, 6, 12)),
+    *(count * DAY for count in (1, 2, 7, 14)),
+]
+_COUNTS = [digit * 10**power for power in range(5) for digit in (1, 2, 5)]
 
 
 def plan(
-    history: Any,
+    history: Source,
     *,
     time: str,
     metric: Metric,
@@ -58,6 +64,18 @@ def plan(
         window: with `burn_in`, the switchback that you run today. A pilot has its own.
         shared: whether all units follow one schedule. By default, only if a pilot's do.
         arm: a pilot's column of arms.
+
+    Returns:
+        Each design's bias, noise and power, a verdict, and the means to export a schedule.
+
+    Raises:
+        ValueError: if the assumptions are missing or cannot hold, or the log is too short.
+
+    Examples:
+        >>> import polars as pl
+        >>> history = pl.DataFrame({"t": range(1000), "y": np.sin(np.arange(1000) ** 2)})
+        >>> plan(history, time="t", metric="y", effect=0.1, window=5, seed=0).verdict
+        'Keep your switchback: no other design is clearly better.'
     """
     from ..reading import read_log
 
@@ -109,7 +127,7 @@ def plan(
     )
 
 
-def _check_assumptions(effect: Any, carryover: Any, stateful: bool, pilot: bool) -> None:
+def _check_assumptions(effect: object, carryover: object, stateful: bool, pilot: bool) -> None:
     if effect is None:
         if not (pilot and stateful) or carryover is not None:
             raise ValueError(
@@ -128,23 +146,30 @@ def _check_assumptions(effect: Any, carryover: Any, stateful: bool, pilot: bool)
 
 
 def _switchbacks(log: Log, forecast: Forecast, burn_in: int) -> tuple[list[Option], Option | None]:
-    """All that the history can measure, and today's among them."""
+    """All the switchbacks whose noise the log can measure, and which of them runs today."""
     shorter, today = log.span * min(forecast.horizon.histories, 1), log.window_length
-    longest = min(
-        shorter * (1 if forecast.noise.shared else len(log.unit_names)) / FEWEST_WINDOWS, shorter
-    )
+    schedules = 1 if forecast.noise.shared else len(log.unit_names)
+    fewest = thresholds.FEWEST_MEASURED_WINDOWS
+    longest = min(shorter * schedules / fewest, shorter)
     if longest < 1 or 4 * longest < (today or 0):
         raise ValueError(
             "Too few windows: the history and the duration must each hold "
-            f"{FEWEST_WINDOWS} steps and {FEWEST_WINDOWS // 4} of today's windows."
+            f"{fewest} steps and {fewest // 4} of today's windows."
         )
     if burn_in and burn_in >= (today or 0):
         raise ValueError("burn_in must be shorter than today's window, which window= gives.")
     options: list[Option] = []
-    for window in sorted({*round_windows(log, longest), today or 1}):
+    for window in sorted({*_round_windows(log, longest), today or 1}):
         # With no carryover, a burn-in only loses data.
         worth_trying = [window // 4, window // 2] * (forecast.assumed is not None)
         burn_ins = sorted({0, *worth_trying, burn_in * (window == today)})
         options += forecast.switchbacks(window, burn_ins)
     current = (each for each in options if (each.window, each.burn_in) == (today, burn_in))
     return options, next(current, None)
+
+
+def _round_windows(log: Log, longest: float) -> list[int]:
+    """Windows, in steps, that someone might really choose."""
+    step = log.clock.step
+    lengths = [length // step for length in _LENGTHS if log.clock.dated and length % step == 0]
+    return [each for each in sorted({1, *(lengths or _COUNTS)}) if each <= longest]

@@ -1,25 +1,29 @@
 """The difference in means as a regression, with errors clustered by window.
 
-Its design matrix is never formed: a column of labels stands for all of its indicators.
+An arm's level is a weighted sum c′β of the coefficients β = (X′X)⁻¹ X′y. A step with regressors x
+and residual e moves it by c′(X′X)⁻¹ x e, and a cluster's influence is the sum over its steps. This
+is the usual sandwich estimator, with statsmodels' correction for small samples.
+
+X is never formed: a column of labels stands for all of its indicators.
 """
 
 from itertools import combinations_with_replacement, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from ...inference import thresholds
 from .._clock import Duration
 from .._log import Log, Names, as_names
-from ._assignment import FEWEST_WINDOWS, Assignment
-from ._levels import Levels
+from ._assignment import FIXED_EFFECTS, Assignment, labels_of
+from ._levels import Interval, Levels, Metric, levels_of, series_of
 
-FIXED_EFFECTS = "hour", "weekday", "unit", "period"
+# Each unit's fixed effect adds a row to X′X, whose inverse takes cubic time.
 _MOST_UNITS = 2_000
-_PERIODS = 24
 
 
 class Adjustments(NamedTuple):
-    """What the usual estimate leaves out or controls for, besides the log's covariates."""
+    """What the regression leaves out or controls for, besides the log's covariates."""
 
     burn_in: int
     fixed_effects: tuple[str, ...]
@@ -33,14 +37,6 @@ class Adjustments(NamedTuple):
             if labels_of(log, name, slice(1)) is None:
                 raise ValueError(f"The time column holds numbers, so it has no {name}.")
         return Adjustments(log.steps(burn_in), tuple(names))
-
-
-def labels_of(log: Log, fixed_effect: str, at: np.ndarray | slice = slice(None)) -> Any:
-    """None if the log has no such labels. A period is an equal part of the log's span."""
-    if fixed_effect == "period":
-        return (log.tick[at] * _PERIODS // log.span).astype(np.int8)
-    labels = getattr(log, fixed_effect)
-    return None if labels is None else labels[at]
 
 
 class _Term(NamedTuple):
@@ -58,7 +54,7 @@ class _Term(NamedTuple):
         return coefficients[0] * self.values if self.size is None else coefficients[self.values]
 
     def cross(self, later: "_Term") -> np.ndarray:
-        """Labels come before numbers."""
+        """A block of X′X. Terms with labels must come before those with numbers."""
         if later.size is None:
             return self.totals(later.values)[:, None]
         assert self.size is not None
@@ -75,7 +71,7 @@ class Regression:
         self._kept = _after_burn_in(log, assignment, adjustments.burn_in)
         self._cluster = assignment.cluster[self._kept].astype(np.intp)
         labels = [assignment.arm, *(labels_of(log, name) for name in adjustments.fixed_effects)]
-        self._terms = [_Term(each[self._kept], int(each.max()) + 1) for each in labels]
+        self._terms = [_Term(x[self._kept], int(x.max()) + 1) for x in labels if x is not None]
         self._terms += [_Term(_centred(each[self._kept])) for each in log.covariates.values()]
         ends = np.cumsum([term.size or 1 for term in self._terms])
         self._places = [slice(*pair) for pair in pairwise([0, *ends])]
@@ -91,34 +87,40 @@ class Regression:
 
         # An arm's level is the mean prediction, were every step on that arm.
         arms, steps = assignment.num_arms, len(self._cluster)
-        self._recipes = np.hstack([np.eye(arms), np.tile(totals[arms:] / steps, (arms, 1))])
-        estimable = (self._recipes @ self._inverse @ gram)[:, :arms]
+        self._level_weights = np.hstack([np.eye(arms), np.tile(totals[arms:] / steps, (arms, 1))])
+        estimable = (self._level_weights @ self._inverse @ gram)[:, :arms]
         if steps <= rank or not np.allclose(estimable, np.eye(arms), atol=1e-6):
             raise ValueError(
                 "The arm cannot be told apart from the fixed effects and covariates. Leave out "
                 "the one that determines it."
             )
-        self.clusters = clusters = int(np.count_nonzero(np.bincount(self._cluster)))
+        self._clusters = clusters = int(np.count_nonzero(np.bincount(self._cluster)))
         sizes = (np.bincount(self._cluster, self._terms[0].values == arm) for arm in range(arms))
-        self.squared_shares = np.array([each @ each / each.sum() ** 2 for each in sizes])
+        self._squared_shares = np.array([each @ each / each.sum() ** 2 for each in sizes])
         self._correction = np.sqrt(clusters / (clusters - 1) * (steps - 1) / (steps - rank))
 
     def fit(self, series: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The coefficients and the residuals."""
-        # Measured from its first value, a constant metric has no rounding to pass for an effect.
+        # Subtracting the first value gives a constant metric an effect of exactly zero.
         residuals = series[self._kept] - series[0]
         coefficients = self._inverse @ self._totals(residuals)
         residuals -= self._predict(coefficients)
         return coefficients, residuals
 
-    def levels(self, series: np.ndarray) -> Levels:
+    def interval(self, log: Log, metric: Metric) -> Interval:
+        levels = levels_of(map(self._levels, series_of(log, metric)))
+        if np.isnan(levels.values).any():
+            raise ValueError(f"The denominator of {str(metric)!r} sums to zero on one arm.")
+        return Interval.by_student(levels, self._clusters, self._squared_shares)
+
+    def _levels(self, series: np.ndarray) -> Levels:
         coefficients, residuals = self.fit(series)
-        scores = np.empty((len(self._recipes), self._cluster.max() + 1))
-        for score, recipe in zip(scores, self._recipes, strict=True):
-            pull = self._predict(self._correction * self._inverse @ recipe)
-            pull *= residuals
-            score[:] = np.bincount(self._cluster, pull)
-        return Levels(series[0] + self._recipes @ coefficients, scores)
+        influence = np.empty((len(self._level_weights), self._cluster.max() + 1))
+        for row, weights in zip(influence, self._level_weights, strict=True):
+            terms = self._predict(self._correction * self._inverse @ weights)
+            terms *= residuals
+            row[:] = np.bincount(self._cluster, terms)
+        return Levels(series[0] + self._level_weights @ coefficients, influence)
 
     def _totals(self, weights: np.ndarray | None) -> np.ndarray:
         return np.concatenate([term.totals(weights) for term in self._terms])
@@ -138,7 +140,7 @@ def _after_burn_in(log: Log, assignment: Assignment, burn_in: int) -> np.ndarray
     kept = log.age >= burn_in
     left = np.logical_or.reduceat(kept, assignment.openings)
     windows = np.bincount(assignment.arm[assignment.openings], left)
-    if windows.min() < FEWEST_WINDOWS:
+    if windows.min() < thresholds.FEWEST_WINDOWS:
         raise ValueError(
             f"A burn-in of {log.duration(burn_in)} leaves too few windows, which last "
             f"{log.duration(log.window_length or 1)}. Shorten it."
@@ -152,7 +154,7 @@ def _centred(values: np.ndarray) -> np.ndarray:
 
 
 def _pseudo_inverse(gram: np.ndarray) -> tuple[np.ndarray, int]:
-    """And the rank. Each set of indicators sums to one, so some are always redundant."""
+    """Also its rank. Each set of indicators sums to one, so some are always redundant."""
     sizes = np.sqrt(np.diag(gram))
     scales = np.divide(1, sizes, out=np.zeros_like(sizes), where=sizes > 0)[:, None]
     values, vectors = np.linalg.eigh(gram * scales * scales.T)
