@@ -4,18 +4,18 @@ import contextlib
 import io
 import os
 import shutil
-import sys
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.lib.npyio import NpzFile
 
 Content = TypeVar("Content")
 
-# What zipfile, NumPy and a parser raise, depending on which byte is wrong.
+# What zipfile, NumPy and `parse` raise on a damaged file, depending on which byte is wrong.
 _DAMAGE = (ValueError, TypeError, LookupError, EOFError, OSError, RuntimeError)
 
 
@@ -27,11 +27,11 @@ def pack(version: int, arrays: Mapping[str, Any]) -> bytes:
 
 
 def unpack(
-    packed: bytes, version: int, parse: Callable[[Any], Content], file: Path, damaged: str
+    packed: bytes, version: int, parse: Callable[[NpzFile], Content], file: Path, damaged: str
 ) -> Content:
     """What `parse` makes of a file's arrays. `damaged` ends the message if it cannot be read."""
     try:
-        # NumPy would parse a member before its checksum is known, and may never reach that.
+        # NumPy parses a member before its checksum is tested, and may stop short of the test.
         if zipfile.ZipFile(io.BytesIO(packed)).testzip():
             raise ValueError("A checksum does not match.")
         with np.load(io.BytesIO(packed), allow_pickle=False) as archive:
@@ -43,7 +43,7 @@ def unpack(
 
 
 def replace_whole(file: Path, content: bytes) -> None:
-    """A kill or a power cut at any moment leaves either the old file or the new one."""
+    """Write a file so that a kill or a power cut leaves either its old content or the new."""
     draft = file.with_name(file.name + ".draft")
     with draft.open("wb") as stream:
         if file.exists():
@@ -61,17 +61,10 @@ def replace_whole(file: Path, content: bytes) -> None:
             os.close(folder)
 
 
-@contextlib.contextmanager
-def locked(file: Path) -> Iterator[None]:
+def locked(file: Path) -> contextlib.AbstractContextManager[object]:
     """Wait for other writers of the file. The system frees the lock if its holder is killed."""
-    # The file itself cannot carry the lock, since it is replaced.
-    with file.with_name(file.name + ".lock").open("ab") as lock:
-        if sys.platform == "win32":
-            import msvcrt
+    from filelock import FileLock  # slow to import, and needed only to save
 
-            msvcrt.locking(lock.fileno(), msvcrt.LK_LOCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+    # The file itself cannot carry the lock, since it is replaced. The lock file must stay: if it
+    # were deleted, a waiting writer and a new one could each lock a different file.
+    return FileLock(f"{file}.lock", preserve_lock_file=True, fallback_to_soft=False)
