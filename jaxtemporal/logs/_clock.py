@@ -9,6 +9,7 @@ import numpy as np
 
 Duration = str | timedelta | np.timedelta64 | float
 
+# Lengths of time are whole microseconds.
 SECOND = 1_000_000
 MINUTE, HOUR, DAY, WEEK = 60 * SECOND, 3_600 * SECOND, 86_400 * SECOND, 604_800 * SECOND
 SPELLINGS = {
@@ -20,8 +21,6 @@ SPELLINGS = {
     1_000: "ms millisecond milliseconds",
     1: "us microsecond microseconds",
 }
-UNITS = {word: size for size, words in SPELLINGS.items() for word in words.split()}
-TERM = r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]+)\s*"
 
 
 def parse_duration(duration: Duration) -> int | float:
@@ -31,25 +30,35 @@ def parse_duration(duration: Duration) -> int | float:
     if isinstance(duration, timedelta):
         return duration // timedelta(microseconds=1)
     text = str(duration).strip().lower()
-    if isinstance(duration, Real | str) and re.fullmatch(r"-?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", text):
+    number = r"(\d+\.?\d*|\.\d+)"
+    if isinstance(duration, Real | str) and re.fullmatch(rf"-?{number}(e[+-]?\d+)?", text):
         return float(text)
-    if re.fullmatch(f"(?:{TERM})+", text):
-        terms = re.findall(TERM, text)
-        if all(word in UNITS for _, word in terms):
-            return round(sum(float(count) * UNITS[word] for count, word in terms))
+    sizes = {word: size for size, words in SPELLINGS.items() for word in words.split()}
+    term = rf"\s*{number}\s*({'|'.join(sizes)})(?![a-z])\s*"
+    if re.fullmatch(f"(?:{term})+", text):
+        return round(sum(float(count) * sizes[word] for count, word in re.findall(term, text)))
     raise ValueError(f"{duration!r} is not a duration. Write it like '30s', '5min', '6h' or '1d'.")
 
 
 @dataclass(frozen=True)
 class Clock:
-    """Times as integers: microseconds since 1970, or a numeric column multiplied by `scale`."""
+    """Times as integers: microseconds since 1970, or a numeric column multiplied by `scale`.
 
-    start: int = 0  # of tick 0
+    Attributes:
+        start: the time of tick 0.
+        step: the length of a step.
+        scale: the integers in one unit of a numeric time column. None for date-times.
+        zone: the time zone, if the log gave one or an offset from UTC.
+        jittered: whether readings come a little early or late, so that `step` is an average.
+        local: whether steps follow the local clock, as days of 23 or 25 hours do.
+    """
+
+    start: int = 0
     step: int = 1
-    scale: int | None = None  # None for date-times
+    scale: int | None = None
     zone: tzinfo | None = None
     jittered: bool = False
-    local: bool = False  # steps follow the local clock, as days of 23 or 25 hours do
+    local: bool = False
 
     @property
     def dated(self) -> bool:
@@ -71,7 +80,7 @@ class Clock:
         return amount
 
     def whole_steps(self, length: int) -> int:
-        """Only a jittered log, whose step is an average, has its durations rounded."""
+        """The steps in a length. It must be a whole number of them, unless the log is jittered."""
         count = round(length / self.step)
         if length != count * self.step and not (self.jittered and count):
             nearest = self.describe(max(count, 1) * self.step)
@@ -82,20 +91,22 @@ class Clock:
         return count
 
     def moment(self, time: int) -> datetime | float:
+        """One of this clock's integers as the date-time or number that it stands for."""
         if self.scale is not None:
             return time // self.scale if time % self.scale == 0 else time / self.scale
         moment = datetime(1970, 1, 1) + timedelta(microseconds=int(time))
         return moment.replace(tzinfo=UTC).astimezone(self.zone) if self.zone else moment
 
     def describe(self, length: float, digits: int | None = None) -> str:
+        """A length as text, such as '90min', to `digits` significant digits if they are given."""
         if self.scale is not None or not length:
-            return _digits(length / (self.scale or 1), digits or 12)
+            return _round_to_text(length / (self.scale or 1), digits or 12)
         sizes = {"d": DAY, "h": HOUR, "min": MINUTE, "s": SECOND, "ms": 1_000, "us": 1}
         fitting = [(word, length / size) for word, size in sizes.items() if length >= size]
         whole = [(word, count) for word, count in fitting[:2] if count % 1 == 0 and not digits]
         word, count = (whole or [pair for pair in fitting if pair[1] > 2] or [("us", length)])[0]
-        return _digits(count, digits or (12 if whole else 4)) + word
+        return _round_to_text(count, digits or (12 if whole else 4)) + word
 
 
-def _digits(value: float, digits: int) -> str:
+def _round_to_text(value: float, digits: int) -> str:
     return f"{float(f'{value:.{digits}g}'):.12g}"

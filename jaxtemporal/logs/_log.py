@@ -1,4 +1,4 @@
-"""A table as the analysis sees it: one entry a step."""
+"""A log as the analysis sees it: arrays with one entry a step."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,11 +12,12 @@ from ._clock import Clock, Duration
 
 Names = str | Iterable[str] | None
 
+# A key of `Log.dropped` that the analysis looks for.
 UNKNOWN_ARM = "empty steps whose arm is unknown"
 
 
 def as_names(names: Any) -> list[str]:
-    """One name, several or none, without repeats."""
+    """One name, several or none, as a list without repeats. A name need not be text."""
     if names is None or isinstance(names, str) or not isinstance(names, Iterable):
         return [] if names is None else [names]
     return list(dict.fromkeys(names))
@@ -28,8 +29,8 @@ def starts_of(changes: np.ndarray) -> np.ndarray:
 
 
 def renumber(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The codes that occur, and each entry's place among them, in int32."""
-    if codes.max() > 4 * len(codes) + 1_000:
+    """The codes that occur, and each entry's index among them, in int32."""
+    if codes.max() > 4 * len(codes) + 1_000:  # too sparse to count in a table
         occurring, places = np.unique(codes, return_inverse=True)
         return occurring, places.astype(np.int32)
     occurs = np.bincount(codes) > 0
@@ -38,27 +39,49 @@ def renumber(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Log:
-    """One entry for each kept step, sorted by unit and then by time."""
+    """One entry for each kept step, sorted by unit and then by time.
 
-    unit: np.ndarray  # int32, a place in `unit_names`
-    tick: np.ndarray  # int64, steps of elapsed time since the log's start, for all units alike
-    arm: np.ndarray | None  # int32, a place in `arm_names`; 0 is control
-    metrics: dict[str, np.ndarray]  # float64
-    state: dict[str, np.ndarray]  # float64, or int32 places in `state_labels`
-    state_labels: dict[str, tuple[str, ...]]  # for text and boolean columns alone
-    covariates: dict[str, np.ndarray]  # float64
-    linked: np.ndarray  # bool: the next entry is this unit's next step
-    window: np.ndarray | None  # int32, dense and rising, never shared by units
-    age: np.ndarray | None  # int32, steps since the window opened
-    hour: np.ndarray | None  # int8, in local time
-    weekday: np.ndarray | None  # int8, Monday is 0
+    Attributes:
+        unit: an int32 index into `unit_names`.
+        tick: int64 steps of elapsed time since the log's start, the same for all units.
+        arm: an int32 index into `arm_names`, with 0 the control. None in a history.
+        metrics: float64 columns, by name.
+        state: columns by name, either float64 or int32 indices into `state_labels`.
+        state_labels: the labels of the state's text and boolean columns.
+        covariates: float64 columns, by name.
+        linked: whether the next entry is this unit's next step, so that the two make a move.
+        window: the window's int32 number. They count up from 0, and units never share one.
+        age: int32 steps since the window opened.
+        hour: the local hour, in int8. None if time is numeric.
+        weekday: the local day of the week, in int8, with Monday 0. None if time is numeric.
+        arm_names: the arms' labels, control first.
+        unit_names: the units' labels.
+        window_length: the steps in a window, or their median if they vary.
+        dropped: how much was left out, by reason.
+        notes: what the user should know of how the log was read.
+        clock: converts between ticks, times and durations.
+        events: the int32 number of rows summed into each step. None if each row was a step.
+    """
+
+    unit: np.ndarray
+    tick: np.ndarray
+    arm: np.ndarray | None
+    metrics: dict[str, np.ndarray]
+    state: dict[str, np.ndarray]
+    state_labels: dict[str, tuple[str, ...]]
+    covariates: dict[str, np.ndarray]
+    linked: np.ndarray
+    window: np.ndarray | None
+    age: np.ndarray | None
+    hour: np.ndarray | None
+    weekday: np.ndarray | None
     arm_names: tuple[str, ...]
     unit_names: tuple[str, ...]
-    window_length: int | None  # in steps; the median, where windows are of unequal lengths
+    window_length: int | None
     dropped: dict[str, int]
     notes: tuple[str, ...]
     clock: Clock
-    events: np.ndarray | None = None  # int32, the rows summed into each step; None for readings
+    events: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.tick)
@@ -69,6 +92,7 @@ class Log:
 
     @property
     def step(self) -> timedelta | float:
+        """The length of a step, as a number if time is numeric."""
         clock = self.clock
         return clock.step / clock.scale if clock.scale else timedelta(microseconds=clock.step)
 
@@ -85,14 +109,14 @@ class Log:
         return self.clock.whole_steps(self.clock.length(duration))
 
     def time_of(self, tick: int) -> datetime | float:
-        """When a step starts, even past the log's end."""
+        """When the step with this tick starts. It may lie past the log's end."""
         clock, elapsed = self.clock, int(tick) * self.clock.step
         if clock.local and isinstance(start := clock.moment(clock.start), datetime):
             return start + timedelta(microseconds=elapsed)
         return clock.moment(clock.start + elapsed)
 
     def tick_of(self, time: datetime | str | float) -> int:
-        """The step that starts nearest to a time. One with no zone is in the log's own."""
+        """The tick that starts nearest to a time. A time with no zone is in the log's zone."""
         origin = self.time_of(0)
         if not isinstance(origin, datetime):
             return round((float(str(time)) - origin) / float(self.duration(1)))
@@ -103,7 +127,7 @@ class Log:
         if moment.tzinfo and not origin.tzinfo:
             raise ValueError(f"The log's times have no zone, so give {str(time)!r} without one.")
         if origin.tzinfo and not self.clock.local:
-            # Python subtracts times in one zone by the wall clock.
+            # Python ignores clock changes when it subtracts two times in the same zone.
             moment = moment.replace(tzinfo=moment.tzinfo or origin.tzinfo).astimezone(UTC)
         elif not moment.tzinfo:
             origin = origin.replace(tzinfo=None)

@@ -1,9 +1,12 @@
-from datetime import UTC, datetime, timedelta
+import subprocess
+import sys
+from datetime import UTC, datetime, timedelta, timezone
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -80,6 +83,10 @@ def test_every_kind_of_source(tmp_path):
         str(export(table, tmp_path)),
         table.set_index("time"),
         table.convert_dtypes(),
+        table.convert_dtypes(dtype_backend="pyarrow"),
+        pa.table(table),
+        pa.table(words.astype({"arm": "category"})),
+        pd.concat([table, table[["arm", "arm"]].add_prefix("unused ")], axis=1),
         table.astype(object),
         table.astype({"time": "datetime64[s]", "arm": bool}),
         table.sample(frac=1, random_state=0),
@@ -87,6 +94,68 @@ def test_every_kind_of_source(tmp_path):
         words.astype({"arm": "category"}),
     ):
         assert_same(read(source), read(table))
+
+
+@pytest.mark.parametrize("zone", [None, "UTC", "Europe/Berlin", timezone(timedelta(hours=5.5))])
+def test_arrow_times_keep_their_zone(zone):
+    table = switchback(start="2023-03-25", zone=zone)
+    table.loc[7, "time"] = pd.NaT
+    arrow, expected = pa.table(table), read(table)
+    for source in (arrow, arrow.to_pandas(types_mapper=pd.ArrowDtype)):
+        log = read(source)
+        assert_same(log, expected)
+        assert log.time_of(239).isoformat() == table.time[239].isoformat()
+
+
+def test_arrow_dates_may_be_missing():
+    table = switchback(every="D")
+    table.loc[7, "time"] = pd.NaT
+    assert_same(read(table.astype({"time": "date32[pyarrow]"})), read(table))
+
+
+def test_arrow_durations_are_seconds():
+    table = switchback().assign(time=pd.to_timedelta(np.arange(240), "min"))
+    log = read(table.convert_dtypes(dtype_backend="pyarrow"))
+    assert_same(log, read(table))
+    assert log.step == 60
+
+
+def test_importing_the_package_loads_no_table_library():
+    code = "import sys; from jaxtemporal import *; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"narwhals", "pandas", "polars", "pyarrow"} & set(loaded)
+
+
+WITHOUT_PYARROW = """
+import sys
+class Blocker:
+    def find_spec(name, *_):
+        if name == "pyarrow":
+            raise ModuleNotFoundError(name)
+sys.meta_path.insert(0, Blocker)
+import numpy as np, pandas as pd
+from jaxtemporal.logs.reading import read_log
+
+time = pd.date_range("2023-03-25", periods=2_000, freq="10min", tz="Europe/Berlin", name="time")
+arm, sales = np.arange(2_000) // 20 % 2, [None, *range(1, 2_000)]
+table = pd.DataFrame({"arm": np.array(["off", "on"])[arm], "sales": sales}, time)
+for source in (
+    table,
+    table.reset_index(),
+    table.convert_dtypes(),
+    table.reset_index().astype(object),
+    table.astype({"arm": "category", "sales": "Float64"}),
+    table.assign(arm=pd.array(arm, "boolean")),
+):
+    log = read_log(source, time="time", arm="arm", metrics=["sales"])
+    assert log.arm.tolist() == arm[1:].tolist() and log.metrics["sales"].tolist() == sales[1:]
+    assert log.hour.tolist() == time.hour[1:].tolist() and log.time_of(1_999) == time[-1]
+assert "pyarrow" not in sys.modules
+"""
+
+
+def test_pandas_needs_no_pyarrow():
+    subprocess.run([sys.executable, "-c", WITHOUT_PYARROW], check=True)
 
 
 @pytest.mark.parametrize(
@@ -99,6 +168,10 @@ def test_every_kind_of_source(tmp_path):
         {"decimal": ",", "date_format": "%m/%d/%Y %I:%M:%S %p"},
         {"quoting": 1, "date_format": "%a, %b %d, %Y %H:%M"},
         {"date_format": "%Y-%m-%dT%H:%M:%S.%f"},
+        {"date_format": "%Y-%m-%d %H:%M"},
+        {"date_format": "%Y%m%d %H:%M"},
+        {"date_format": "%A %d %B %Y %H:%M"},
+        {"date_format": "%d-%b-%y %H:%M"},
     ],
 )
 def test_exports(tmp_path, options):
@@ -130,6 +203,8 @@ def test_names_stay_text(tmp_path):
     [
         ("time,sales\n01/02/2018,1\n02/02/2018,2", "ambiguous.*'01/02/2018'.*YYYY-MM-DD"),
         ("time,sales\n13/02/2018,1\n02/14/2018,2", "mixes day-first and month-first"),
+        ("time,sales\n13/02/2018,1\n14/02/201,2", "'14/02/201', which is not a date"),
+        ("time,sales\n2018-02-01 07:00,1\n01-02-18 08:00,2", "ambiguous.*'01-02-18'"),
         ("time,sales\n2018-02-01,1\nTotal,2", "'Total', which is not a date"),
         ("time,sales\n2018-02-01 07:00Z,1\n2018-02-01 08:00,2", "some have none"),
         ("time;sales\n1;1.234\n2;987", "ambiguous.*'1.234' in row 1"),

@@ -1,25 +1,40 @@
-"""The stages of reading, in order: parse, sort, make steps, find windows, drop what is missing."""
+"""The stages of reading a log, in order.
+
+1. Open the frame or file (`_sources`), and parse the columns asked for (`_times`, `_columns`).
+2. Sort the rows by unit and time (`_rows`).
+3. Make them into steps (`_steps`, guided by `_gaps`).
+4. Group the steps into windows (`_windows`).
+5. Drop the steps that lack a value. This comes last, so that they are not taken for outages and
+   still show where the windows lie.
+"""
 
 from collections.abc import Sequence
-from typing import Any
 
+import numpy as np
 import polars as pl
 
-from .._clock import Duration, parse_duration
-from .._log import Log, Names, as_names
-from ._columns import add_covariate, add_state, drop_unplaced, read_rows
-from ._events import sum_events
-from ._finish import finish
-from ._labels import read_arms, read_labels
-from ._order import drop_duplicates, sort
-from ._readings import are_readings, infer_step, place_readings
-from ._rows import Rows
-from ._table import Table
+from .._clock import HOUR, Duration, parse_duration
+from .._log import UNKNOWN_ARM, Log, Names, as_names, renumber, starts_of
+from ._columns import (
+    Column,
+    canonical,
+    holds_booleans,
+    holds_numbers,
+    read_arms,
+    read_labels,
+    read_numbers,
+)
+from ._rows import Rows, is_missing, sort_rows, spread
+from ._sources import InputTable, open_table
+from ._steps import MIXED, make_steps
+from ._times import NO_TIME, read_times
 from ._windows import place_windows
+
+MAX_COVARIATE_LABELS = 100  # each label costs a column of float64
 
 
 def read_log(
-    source: Any,
+    source: object,
     *,
     time: str,
     arm: str | None = None,
@@ -31,61 +46,101 @@ def read_log(
     window: Duration | None = None,
     control: object = None,
 ) -> Log:
-    """Read a pandas or Polars frame, or a CSV or Parquet file, as one entry a step.
+    """Read a frame or a file as one entry a step. docs/reading-logs.md has the rules.
 
-    Without `step` each row is a reading; with it, rows may be events to sum. `window` is a
-    duration or a column of labels, and by default is read from the arm's switches. Without `arm`
-    the log is a history. docs/reading-logs.md has the rules.
+    Args:
+        source: a data frame of any kind that Narwhals takes (pandas, Polars, PyArrow and others),
+            or the path of a CSV or Parquet file.
+        time: the column of date-times, dates or numbers.
+        arm: the column of arms. Without it the log is a history.
+        metrics: the columns of outcomes.
+        state: the columns that describe the system at the start of a step.
+        covariates: the columns to adjust for.
+        unit: the column that says which region or other system a row belongs to.
+        step: the length of a step, if rows are events to sum. By default each row is a step.
+        window: how long an arm is held, as a duration or a column of labels. By default it is
+            inferred from the arm's switches.
+        control: the control arm, if its name does not show it.
 
-    >>> table = pl.DataFrame({"t": [0, 1, 2, 3, 5], "arm": list("AABBA"), "y": [3, 1, 4, 1, 5]})
-    >>> log = read_log(table, time="t", arm="arm", metrics=["y"], window=2)
-    >>> log.window.tolist(), log.linked.tolist(), log.dropped
-    ([0, 0, 1, 1, 2], [True, True, True, False, False], {'moves across an outage': 1})
+    Returns:
+        The steps, sorted by unit and time, with counts of what was left out.
+
+    Raises:
+        FileNotFoundError: if there is no such file.
+        ValueError: if the log is unreadable or ambiguous. The message names the cause.
+
+    Examples:
+        >>> table = pl.DataFrame({"t": [0, 1, 2, 3, 5], "arm": list("AABBA"), "y": [3, 1, 4, 1, 5]})
+        >>> log = read_log(table, time="t", arm="arm", metrics=["y"], window=2)
+        >>> log.window.tolist(), log.linked.tolist(), log.dropped
+        ([0, 0, 1, 1, 2], [True, True, True, False, False], {'moves across an outage': 1})
     """
     metrics, state, covariates = map(as_names, (metrics, state, covariates))
     names = [name for name in (time, arm, unit, *metrics, *state, *covariates) if name is not None]
     try:
-        table = Table(source, [*names, window] if isinstance(window, str) else names)
+        table = open_table(source, [*names, window] if isinstance(window, str) else names)
         _check_names(table, names, time, arm, state)
         label = _window_column(table, window)
-        rows = read_rows(table, time, unit, metrics)
+        rows = _read_rows(table, time, unit, metrics)
         arm_names: tuple[str, ...] = ()
         if arm is not None:
             rows["arm"], arm_names = read_arms(table.column(arm), control)
         if label is not None:
-            rows["label"], window = read_labels(table.column(label)).codes, None
-        labels = {name: add_state(rows, table.column(name)) for name in state}
+            rows["label"], window = read_labels(table.column(label))[0], None
+        labels = {name: _add_state(rows, table.column(name)) for name in state}
         for name in covariates:
-            add_covariate(rows, table.column(name))
+            _add_covariate(rows, table.column(name))
     except (pl.exceptions.PolarsError, PermissionError) as error:
         cause = str(error).strip().splitlines()[0]
         raise ValueError(
             f"The log cannot be read ({cause}). A file must be whole, and Parquet or CSV in UTF-8."
         ) from error
-    drop_unplaced(rows)
-    sort(rows)
-    _make_steps(rows, step)
-    window_length = place_windows(rows, None if window is None else _length(rows, window))
-    state_labels = {name: own for name, own in labels.items() if own is not None}
-    return finish(rows, arm_names, state_labels, window_length)
+    _drop_unplaced(rows)
+    sort_rows(rows)
+    make_steps(rows, step)
+    window_length = place_windows(rows, window)
+    _add_calendar(rows)
+    _drop_incomplete(rows)
+    return Log(
+        tick=rows["tick"],
+        linked=rows["linked"],
+        unit_names=_occurring(rows, "unit", rows.unit_names),
+        unit=rows["unit"],
+        arm_names=_occurring_arms(rows, arm_names),
+        arm=rows.columns.get("arm"),
+        window=rows.columns.get("window"),
+        age=rows.columns.get("age"),
+        hour=rows.columns.get("hour"),
+        weekday=rows.columns.get("weekday"),
+        events=rows.columns.get("events"),
+        metrics=rows.named("metric"),
+        state=rows.named("state"),
+        state_labels={name: own for name, own in labels.items() if own is not None},
+        covariates=rows.named("covariate"),
+        window_length=window_length,
+        dropped=rows.dropped,
+        notes=tuple(rows.notes),
+        clock=rows.clock,
+    )
 
 
 def _check_names(
-    table: Table, names: list[str], time: str, arm: str | None, state: list[str]
+    table: InputTable, names: list[str], time: str, arm: str | None, state: list[str]
 ) -> None:
-    """Before any column is parsed, so that a misspelt name is refused at once."""
+    """Refuse a misspelt name at once, before any column is parsed."""
     for name in names:
-        table.place(name)
+        table.position(name)
     for name in state:
         for role, other in (("time", time), ("arm", arm)):
-            if other is not None and table.place(name) == table.place(other):
+            if other is not None and table.position(name) == table.position(other):
                 raise ValueError(
                     f"{name!r} is the {role}, so it cannot be the state too. The state is what "
                     "one step leaves to the next, such as a queue's length."
                 )
 
 
-def _window_column(table: Table, window: Duration | None) -> str | None:
+def _window_column(table: InputTable, window: Duration | None) -> str | None:
+    """`window` if it names a column, and None if it is a duration."""
     if not isinstance(window, str):
         return None
     if table.matches(window):
@@ -100,23 +155,102 @@ def _window_column(table: Table, window: Duration | None) -> str | None:
     return None
 
 
-def _make_steps(rows: Rows, step: Duration | None) -> None:
-    if step is None:
-        advice = "Give step= to sum events into steps, or unit= if they are of different places."
-        drop_duplicates(rows, advice)
-        return place_readings(rows, infer_step(rows))
-    if rows.clock.dated and isinstance(parse_duration(step), float):
-        raise ValueError(f"step={step!r} needs a unit of time, as in '{step}min'.")
-    if not (length := rows.clock.length(step)):
-        raise ValueError(f"step={step!r} is out of range. Give a length of time above zero.")
-    if not are_readings(rows, length):
-        return sum_events(rows, length)
-    drop_duplicates(rows, "The log has one row a step elsewhere, so remove the wrong one.")
-    return place_readings(rows, length)
+def _read_rows(table: InputTable, time: str, unit: str | None, metrics: Sequence[str]) -> Rows:
+    if not table.height:
+        raise ValueError("The log has no rows.")
+    rows = read_times(table.column(time))
+    if unit is None:
+        rows["unit"] = np.zeros(table.height, np.int32)
+    else:
+        rows["unit"], rows.unit_names = read_labels(table.column(unit))
+    for name in metrics:
+        rows["metric", name] = read_numbers(table.column(name))
+    return rows
 
 
-def _length(rows: Rows, window: Duration) -> int:
-    length = rows.clock.length(window)
-    if not rows.clock.whole_steps(length):
-        raise ValueError(f"window={window!r} is out of range. It must hold at least one step.")
-    return length
+def _add_state(rows: Rows, column: Column) -> tuple[str, ...] | None:
+    """Add a column of the state. Returns its labels, or None if it holds numbers."""
+    if not holds_numbers(column):
+        rows["state", column.name], labels = read_labels(column, canonical)
+        return labels
+    metric = rows.columns.get(("metric", column.name))
+    rows["state", column.name] = read_numbers(column) if metric is None else metric
+    return None
+
+
+def _add_covariate(rows: Rows, column: Column) -> None:
+    """Add a covariate. Text becomes an indicator for each label but the first."""
+    if holds_numbers(column) or holds_booleans(column):
+        rows["covariate", column.name] = read_numbers(column)
+        return
+    codes, labels = read_labels(column, canonical)
+    if len(labels) > MAX_COVARIATE_LABELS:
+        raise ValueError(
+            f"The covariate {column.name!r} has {len(labels):,} labels, and the limit is "
+            f"{MAX_COVARIATE_LABELS}. Group them, or leave it out."
+        )
+    for code, label in enumerate(labels[1:], 1):
+        rows["covariate", f"{column.name} = {label}"] = np.where(codes < 0, np.nan, codes == code)
+
+
+def _drop_unplaced(rows: Rows) -> None:
+    """Drop the rows with no time or no unit, which cannot be sorted."""
+    if rows["time"].min() == NO_TIME:
+        empty = rows["time"] == NO_TIME
+        for values in rows.named("metric").values():
+            empty &= is_missing(values)
+        rows.drop("empty rows", empty)
+        rows.drop("rows with no time", rows["time"] == NO_TIME)
+    rows.drop("rows with no unit", rows["unit"] < 0)
+
+
+def _add_calendar(rows: Rows) -> None:
+    """Replace "time" by the local "hour" and "weekday"."""
+    time = rows.columns.pop("time")
+    if rows.clock.jittered and rows.clock.step <= HOUR:
+        time = rows.clock.start + rows["tick"] * rows.clock.step  # 07:59:42 counts as 08:00
+    if rows.clock.dated:
+        hours = np.empty(len(time), np.int32)
+        local = time + rows.utc_offset() if "offset" in rows else time
+        np.floor_divide(local, HOUR, out=hours, casting="unsafe")
+        hours += 3 * 24  # 1970 began on a Thursday
+        hours -= hours // 168 * 168  # the hour of the week; NumPy's % is slower
+        of_week = hours.astype(np.uint8)
+        weekday = of_week // 24
+        rows["hour"] = (of_week - 24 * weekday).view(np.int8)
+        rows["weekday"] = weekday.view(np.int8)
+
+
+def _drop_incomplete(rows: Rows) -> None:
+    """Drop the steps that lack a value, and renumber the windows that are left."""
+    steps = len(rows)
+    if "partial" in rows:
+        rows.drop("steps with some of their rows missing", rows["partial"])
+    if "arm" in rows and rows["arm"].min() < 0:
+        rows.drop("steps that mix arms", rows["arm"] == MIXED)
+        if "empty" in rows:
+            rows.drop(UNKNOWN_ARM, rows["empty"] & (rows["arm"] < 0))
+        rows.drop("steps with no arm", rows["arm"] < 0)
+    if "label" in rows:
+        rows.drop("steps with no window", rows["label"] < 0)
+    for key in rows.columns:
+        if isinstance(key, tuple):
+            rows.drop(f"steps with no value of {key[1]!r}", is_missing(rows[key]))
+    if len(rows) < steps and "window" in rows:
+        starts = starts_of(np.diff(rows["window"]) != 0)
+        rows["window"] = spread(np.arange(len(starts), dtype=np.int32), starts, len(rows))
+
+
+def _occurring(rows: Rows, key: str, names: tuple[str, ...]) -> tuple[str, ...]:
+    """The labels that still have rows. Their column is renumbered to match."""
+    if not rows.dropped:
+        return names
+    occurring, rows[key] = renumber(rows[key])
+    return tuple(names[code] for code in occurring)
+
+
+def _occurring_arms(rows: Rows, names: tuple[str, ...]) -> tuple[str, ...]:
+    kept = _occurring(rows, "arm", names) if names else ()
+    if kept[:1] != names[:1]:
+        raise ValueError(f"Every step of the control, {names[0]!r}, was dropped: {rows.dropped}.")
+    return kept

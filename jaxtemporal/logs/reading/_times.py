@@ -1,65 +1,73 @@
-"""The time column as integers, with each row's offset from UTC where it has one."""
+"""The time column as integers, with each row's offset from UTC where it has one.
+
+Date-times become microseconds since 1970, and numbers are scaled by a power of ten, so that all
+later arithmetic on times is exact. Polars parses written dates, but is always given the format:
+left to guess, it reads 01/02/2018 as day first and forgets each row's offset. The order of day and
+month is decided here, once, from the whole column.
+"""
 
 import math
+import re
+from collections.abc import Sequence
 from datetime import timedelta, timezone
-from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
 import numpy as np
 import polars as pl
 
 from .._clock import DAY, HOUR, MINUTE, SECOND, Clock
-from ._dates import days_since_1970
-from ._labels import read_labels
-from ._numbers import PRESENT, TEXT, holds_numbers, read_numbers
-from ._table import VALUE, Column
+from ._columns import PRESENT, TEXT, VALUE, Column, holds_numbers, read_labels, read_numbers
+from ._rows import Rows
 
-NO_TIME = np.iinfo(np.int64).min
+NO_TIME = np.iinfo(np.int64).min  # stands for a missing time
 # Whatever is not a time of day is left in the date, where it will be refused.
 DATE_AND_TIME = (
     r"(?i)^(?<date>.*?)(?:(?:T|[\s,_]+)(?<hour>[01]?\d|2[0-4]):(?<minute>[0-5]\d)"
     r"(?::(?<second>[0-5]\d(?:[.,]\d+)?))?\s*(?:(?<half>[ap])\.?m\.?)?"
     r"\s*(?<utc>Z|UTC|GMT)?\s*(?:(?<sign>[+-])(?<hours>\d\d?):?(?<minutes>\d\d)?)?)?$"
 )
+# Dates that can be read in only one way, and those that depend on the order of their fields.
+CLEAR_FORMATS = ["%Y/%m/%d", "%Y/%B/%d", "%d/%B/%Y", "%d/%B/%y", "%B/%d/%Y", "%B/%d/%y"]
+FORMATS_BY_ORDER = {
+    "dmy": ["%d/%m/%Y", "%d/%m/%y"],
+    "mdy": ["%m/%d/%Y", "%m/%d/%y"],
+    "ymd": ["%y/%m/%d"],
+}
 
 
-class Times(NamedTuple):
-    time: np.ndarray  # int64, NO_TIME where missing
-    offset: np.ndarray | None  # int16 minutes to add for local time
-    clock: Clock
-
-
-def read_times(column: Column) -> Times:
+def read_times(column: Column) -> Rows:
+    """Rows that have only their "time" so far, and their "offset" if they are not in UTC."""
     if column.dtype in (pl.Datetime, pl.Date):
         return _from_datetimes(column.get())
     if column.dtype == pl.Duration:
         return _from_numbers(column.name, column.get(VALUE / timedelta(seconds=1)).to_numpy())
     if holds_numbers(column):
         return _from_numbers(column.name, read_numbers(column))
-    start = column.frame.filter(PRESENT).head(1).select(TEXT).collect(engine="streaming").item()
-    if len(start) >= 19 and start[4] == "-" and start[10] in "T ":
-        fraction = "%.f" if "." in start else ""
-        pattern = f"%Y-%m-%d{start[10]}%H:%M:%S{fraction}"
-        iso = TEXT.str.to_datetime(pattern, time_unit="us", strict=False, cache=False)
-        if column.first(iso.is_null() & PRESENT) is None:
-            return _from_datetimes(column.get(iso))
+    # Most exports are ISO 8601 with no offset, which Polars parses many times faster in one go.
+    first = column.frame.filter(PRESENT).head(1).select(TEXT).collect(engine="streaming").item()
+    if iso := re.fullmatch(r"\d{4}-\d\d-\d\d([T ])\d\d:\d\d(:\d\d)?(\.\d+)?", first):
+        pattern = f"%Y-%m-%d{iso[1]}%H:%M" + ":%S" * bool(iso[2]) + "%.f" * bool(iso[3])
+        text = pl.when(TEXT.str.slice(4, 1) == "-").then(TEXT)  # or 18 would be the year 0018
+        parser = text.str.to_datetime(pattern, time_unit="us", strict=False, cache=False)
+        if (times := column.parse(parser)) is not None:
+            return _from_datetimes(times)
     return _from_text(column)
 
 
-def _from_datetimes(series: pl.Series) -> Times:
+def _from_datetimes(series: pl.Series) -> Rows:
     zone = getattr(series.dtype, "time_zone", None)
-    series = series.cast(pl.Datetime("us", zone))
-    time = series.to_physical().fill_null(NO_TIME).to_numpy()
-    if zone in (None, "UTC"):
-        return Times(time, None, Clock(zone=ZoneInfo(zone) if zone else None))
-    return Times(time, _offsets(time, zone), Clock(zone=ZoneInfo(zone)))
+    time = series.cast(pl.Datetime("us", zone)).to_physical().fill_null(NO_TIME).to_numpy()
+    rows = Rows({"time": time}, Clock(zone=ZoneInfo(zone) if zone else None))
+    if zone not in (None, "UTC"):
+        rows["offset"] = _offsets(time, zone)
+    return rows
 
 
 def _offsets(time: np.ndarray, zone: str) -> np.ndarray:
-    """Clocks change only on the quarter hour, so one look-up serves for each."""
+    """Minutes east of UTC. Clocks change only on the quarter hour, so each is looked up once."""
     quarter = time // (15 * MINUTE)
     quarter[time == NO_TIME] = quarter.max(initial=0)
-    first, last = (quarter.min(), quarter.max()) if len(time) else (0, 0)
+    first, last = quarter.min(), quarter.max()
     dense = last - first < len(time)
     utc = pl.Series((np.arange(first, last + 1) if dense else quarter) * 15 * MINUTE)
     local = utc.cast(pl.Datetime("us", zone)).dt.replace_time_zone(None).to_physical()
@@ -67,7 +75,8 @@ def _offsets(time: np.ndarray, zone: str) -> np.ndarray:
     return offsets[quarter - first] if dense else offsets
 
 
-def _from_numbers(name: str, values: np.ndarray) -> Times:
+def _from_numbers(name: str, values: np.ndarray) -> Rows:
+    """Numeric time, unless every number is a date such as 20180219."""
     present = np.isfinite(values)
     low, high = values.min(initial=np.inf, where=present), values.max(initial=0, where=present)
     if low >= 1900_01_01 and high <= 2100_12_31:
@@ -76,24 +85,23 @@ def _from_numbers(name: str, values: np.ndarray) -> Times:
         if dates.null_count() == text.null_count():
             return _from_datetimes(dates)
     largest = max(high, -low, 1)
-    if largest > 4e18:
+    if largest > 4e18:  # the difference of two times must fit in int64
         raise ValueError(f"{name!r} holds numbers as large as {largest:.3g}. Is it the time?")
-    # As many decimals as float64 holds exactly, so that 0.1 + 0.2 is 0.3.
+    # Keep only as many decimals as float64 holds exactly, so that 0.1 + 0.2 equals 0.3.
     scale = 10 ** min(max(math.floor(math.log10(1e15 / largest)), 0), 9)
     time = np.full(len(values), NO_TIME)
     np.rint(values * scale, out=time, where=present, casting="unsafe")
-    return Times(time, None, Clock(scale=scale))
+    return Rows({"time": time}, Clock(scale=scale))
 
 
-def _from_text(column: Column) -> Times:
+def _from_text(column: Column) -> Rows:
+    """Split each value into date, time of day and offset, and parse each distinct date once."""
     hour, minute, hours, minutes = (
         pl.col(name).cast(pl.Int64, strict=False).fill_null(0)
         for name in ("hour", "minute", "hours", "minutes")
     )
-    half = pl.col("half").str.to_lowercase()
-    hour = (
-        pl.when(half.is_null() | (hour > 12)).then(hour).otherwise(hour % 12 + 12 * (half == "p"))
-    )
+    half = pl.col("half").str.to_lowercase()  # the a or p of a.m. and p.m.
+    hour = pl.when(hour <= 12).then(hour % 12 + 12 * (half == "p")).fill_null(hour)
     second = pl.col("second").str.replace(",", ".").cast(pl.Float64, strict=False).fill_null(0)
     east = (60 * hours + minutes) * pl.when(pl.col("sign") == "-").then(-1).otherwise(1)
     parts = (
@@ -107,17 +115,66 @@ def _from_text(column: Column) -> Times:
         .collect(engine="streaming")
     )
     codes, dates = read_labels(Column(column.name, parts.lazy().select(VALUE)))
-    time = np.append(days_since_1970(column.name, dates), 0)[codes] * DAY
+    time = np.append(_days_since_1970(column.name, dates), 0)[codes] * DAY
     time += parts["within_day"].to_numpy()
-    offset, zone = None, None
-    if zoned := parts["offset"].count():
-        if zoned < np.count_nonzero(codes >= 0):
+    rows = Rows({"time": time}, Clock())
+    if with_offset := parts["offset"].count():
+        if with_offset < np.count_nonzero(codes >= 0):
             raise ValueError(
                 f"Some times in {column.name!r} have an offset from UTC and some have none. "
                 "Give one to all."
             )
-        offset = parts["offset"].fill_null(0).to_numpy()
-        time -= offset.astype(np.int64) * MINUTE
-        zone = timezone(timedelta(minutes=int(offset[time.argmax()])))
+        rows["offset"] = parts["offset"].fill_null(0).to_numpy()
+        time -= rows.utc_offset()
+        rows.clock = Clock(zone=timezone(timedelta(minutes=int(rows["offset"][time.argmax()]))))
     time[codes < 0] = NO_TIME
-    return Times(time, offset, Clock(zone=zone))
+    return rows
+
+
+def _days_since_1970(name: str, dates: Sequence[str]) -> np.ndarray:
+    """Read the dates in every order of day, month and year. The orders that fit must agree."""
+    remedy = "Write dates as YYYY-MM-DD, or parse the column and pass a frame."
+    days = _parse_in_each_order(dates)
+    valid = {own.name: own.to_numpy().astype(np.int64) for own in days if not own.has_nulls()}
+    if not valid:
+        for row in days.select(pl.coalesce(pl.all())).to_series().is_null().arg_true():
+            raise ValueError(f"{name!r} has {dates[row]!r}, which is not a date or time. {remedy}")
+        one, other = (dates[days[order].is_null().arg_true()[0]] for order in ("mdy", "dmy"))
+        raise ValueError(
+            f"{name!r} mixes day-first and month-first dates: {one!r} and {other!r}. {remedy}"
+        )
+    # A two-digit year is taken to come last, unless that would spread the log over a longer time.
+    spans = {order: np.ptp(own) for order, own in valid.items() if len(own)}
+    if "ymd" in spans and min(spans, key=spans.__getitem__) != "ymd":
+        del valid["ymd"]
+    first, *others = valid.values()
+    for row in np.flatnonzero(np.any([first != own for own in others], axis=0)).tolist():
+        raise ValueError(
+            f"The dates in {name!r} are ambiguous: in {dates[row]!r} either the day or the month "
+            f"may come first, and no other date settles it. {remedy}"
+        )
+    return first
+
+
+def _parse_in_each_order(dates: Sequence[str]) -> pl.DataFrame:
+    """A column for each order of the fields, with null where a date cannot be in that order."""
+    text = (
+        pl.Series("value", dates, pl.String)
+        .str.to_lowercase()
+        .str.replace_all(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*[.,]*\s+|\.+$", "")
+        .str.replace(r"\b([a-z]{3})[a-z]\b", "$1")  # Polars knows Sep and September, not Sept
+        .str.replace(r"^(\d{4})(\d\d)(\d\d)$", "$1/$2/$3")
+        .str.replace(r"^(\d{4})-(\d\d)$", "$1/$2/1")
+        .str.replace_all(r"[\s,./-]+", "/")
+    )
+
+    def parser(pattern: str) -> pl.Expr:
+        # Polars takes a year of any length, and would read 18 as the year 0018.
+        shape = re.sub("%[dmB]", "[^/]+", pattern).replace("%Y", r"\d{4}").replace("%y", r"\d\d")
+        date = VALUE.str.to_date(pattern, strict=False)
+        return pl.when(VALUE.str.contains(f"^{shape}$")).then(date)
+
+    return text.to_frame().select(
+        pl.coalesce(map(parser, CLEAR_FORMATS + formats)).alias(order)
+        for order, formats in FORMATS_BY_ORDER.items()
+    )

@@ -1,0 +1,216 @@
+"""Turning sorted rows into steps, each with its tick and its link to the next.
+
+A tick counts steps from the start of the log. Two steps are linked if the second follows the
+first in the same unit, so that the pair is a move of the chain.
+
+Readings are given the nearest tick. Events are summed over each step. Where there are none for a
+while, the nearby rate of events tells quiet steps, whose metrics are zero, from an outage.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from .._clock import DAY, HOUR, WEEK, Duration, parse_duration
+from .._log import starts_of
+from ._gaps import OUTAGE_EVENTS, are_readings, infer_step, link_closures, sample_gaps
+from ._rows import GIVE_ZONE, Rows, clock_may_repeat, drop_duplicates, spread
+from ._windows import TimeGrid, Timescale, changes_in, fit_grid
+
+MAX_STEPS = 50_000_000  # so that a step far too short is refused before it fills the memory
+MIXED = -2  # the arm of a step whose events have several
+
+
+def make_steps(rows: Rows, step: Duration | None) -> None:
+    """Leave one row for each step, and set the clock's start and step."""
+    if step is None:
+        advice = "Give step= to sum events into steps, or unit= if they are of different places."
+        drop_duplicates(rows, advice)
+        return _place_readings(rows, infer_step(rows))
+    if rows.clock.dated and isinstance(parse_duration(step), float):
+        raise ValueError(f"step={step!r} needs a unit of time, as in '{step}min'.")
+    if not (length := rows.clock.length(step)):
+        raise ValueError(f"step={step!r} is out of range. Give a length of time above zero.")
+    if not are_readings(rows, length):
+        return _sum_events(rows, length)
+    drop_duplicates(rows, "The log has one row a step elsewhere, so remove the wrong one.")
+    return _place_readings(rows, length)
+
+
+def _place_readings(rows: Rows, step: int) -> None:
+    time, same_unit = rows["time"], rows.same_unit()
+    start = int(time.min())
+    elapsed = time - start
+    local = False
+    # Daily readings are 23 or 25 hours apart when the clocks change, but even in local time.
+    if "offset" in rows and step > HOUR and (elapsed % step).any():
+        wall = elapsed + rows.utc_offset() - rows.utc_offset(time.argmin(0, keepdims=True))
+        if local := not (wall % step).any():
+            elapsed = wall
+    tick = elapsed // step
+    elapsed -= tick * step
+    jittered = bool(elapsed.any())
+    if jittered:
+        del tick, elapsed
+        start, tick = _nearest_ticks(rows, start, step)
+        adjacent, gap = np.diff(tick) <= 1, np.diff(time)
+        # After an early reading, the next may be on time although the gap is long.
+        linked = (gap <= 1.5 * step) | (adjacent & (gap < 1.9 * step))
+    else:
+        linked = np.subtract(tick[1:], tick[:-1], out=elapsed[1:]) == 1
+    rows.clock = replace(rows.clock, start=start, step=step, jittered=jittered, local=local)
+    rows["tick"], rows["linked"] = tick, np.append(linked & same_unit, False)
+    gaps = np.flatnonzero(same_unit & ~linked)
+    closed = link_closures(rows, gaps, np.full(len(gaps), np.inf))
+    rows.count_dropped("moves across an outage", np.count_nonzero(~closed))
+
+
+def _nearest_ticks(rows: Rows, start: int, step: int) -> tuple[int, np.ndarray]:
+    """The time of tick 0, and the ticks of jittered readings.
+
+    A unit that reports half-way between ticks would be rounded now up and now down. So its phase,
+    the circular mean of its times modulo the step, is subtracted before rounding.
+    """
+    same_unit = rows.same_unit()
+    firsts = starts_of(~same_unit)
+    position = np.subtract(rows["time"], start, out=np.empty(len(rows)))
+    position /= step
+    angle = np.mod(position, 1, out=np.empty(len(rows), np.float32))
+    angle *= 2 * np.pi
+    sums = np.add.reduceat(np.cos(angle), firsts) + 1j * np.add.reduceat(np.sin(angle), firsts)
+    shared = float(np.angle(sums.sum())) / (2 * np.pi)
+    own = np.angle(sums * np.exp(-2j * np.pi * shared)) / (2 * np.pi)
+    del angle
+    position -= spread((shared + own).astype(np.float32), firsts, len(rows))
+    tick = np.rint(position, out=position).astype(np.int64)
+    del position
+    # Of two readings on one tick, one moves to an empty tick beside it, if there is one.
+    for forwards in (True, False):
+        tied = np.flatnonzero((tick[1:] == tick[:-1]) & same_unit)
+        room = np.concatenate([[True], (np.diff(tick) > 1) | ~same_unit, [True]])
+        if forwards:
+            tick[tied[room[tied + 2]] + 1] += 1
+        else:
+            tick[tied[room[tied]]] -= 1
+    start += round((shared + int(tick.min())) * step)
+    # A start within a tenth of a step of a round time is taken to be that time.
+    beyond = (start + step // 2) % step - step // 2
+    tick -= tick.min()
+    return start - beyond * (abs(beyond) < 0.1 * step), tick
+
+
+def _sum_events(rows: Rows, step: int) -> None:
+    events, gaps = len(rows), sample_gaps(rows)
+    if len(suspect := np.flatnonzero(clock_may_repeat(rows, rows["time"]))):
+        rows.notes.append(
+            f"If the times are local and clocks were set back near {rows.describe(suspect[0])}, "
+            f"the events of two hours were summed as one. {GIVE_ZONE}"
+        )
+    _sum(rows, _step_grid(rows, step))
+    # If the rows are evenly spaced, one that is absent was lost, and its step's sum is unknown.
+    spacing = int(np.median(gaps)) if len(gaps) > 20 else step
+    regular = spacing < step and step % spacing == 0 and np.mean(gaps == spacing) > 0.95
+    if regular:
+        # A local day is shorter when the clocks go forward.
+        skipped = np.append(np.diff(rows.utc_offset()), 0).clip(0) if rows.clock.local else 0
+        rows["partial"] = rows["events"] < (step - skipped) // spacing
+    if "arm" in rows and (mixed := rows["arm"] == MIXED).mean() > 0.2:
+        raise ValueError(
+            f"{mixed.mean():.0%} of the steps of {rows.clock.describe(step)} hold several arms, "
+            f"first at {rows.describe(mixed.argmax())}. Shorten step= so that it divides the "
+            "window, or give unit= if arms ran side by side in different places."
+        )
+    rows.notes.append(f"{events:,} rows were summed into steps of {rows.clock.describe(step)}.")
+    silent = (np.diff(rows["tick"]) - 1) * rows.same_unit()
+    rows["linked"] = np.append((silent == 0) & rows.same_unit(), False)
+    at = np.flatnonzero(silent)
+    rates = np.full(len(at), np.inf) if regular else _rates(rows, at)
+    expected = rates * silent[at]
+    # A silence too short to be an outage may still be a closure, if it comes every night.
+    unlikely, closed = expected > OUTAGE_EVENTS / 4, np.zeros(len(at), bool)
+    closed[unlikely] = link_closures(rows, at[unlikely], rates[unlikely])
+    outage = ~closed & (expected > OUTAGE_EVENTS)
+    rows.count_dropped("moves across an outage", outage.sum())
+    quiet = at[~closed & ~outage]
+    if len(quiet):
+        _insert_empty_steps(rows, quiet, silent[quiet])
+
+
+def _step_grid(rows: Rows, step: int) -> TimeGrid:
+    """Steps start on the round local hour, day or Monday, unless the arms switch at other times."""
+    local = "offset" in rows and step % DAY == 0
+    first = rows["time"].argmin(0, keepdims=True)
+    # 1970 began on a Thursday, four days before a Monday.
+    monday = 4 * DAY if rows.clock.dated and step % WEEK == 0 else 0
+    grid = TimeGrid(Timescale(ticks=False, local=local), step, np.zeros(1, np.int64) + monday)
+    if not local:
+        grid = grid._replace(phases=grid.phases - rows.utc_offset(first))
+    if "arm" in rows:
+        switches = changes_in(rows, rows["arm"])
+        before, after = (grid.elapsed(rows, at) // step for at in switches)
+        if (before == after).any() and (fitted := fit_grid(rows, switches, step)):
+            return fitted if len(fitted.phases) == 1 else grid
+    return grid
+
+
+def _sum(rows: Rows, grid: TimeGrid) -> None:
+    """Leave one row for each step that has events."""
+    tick = grid.elapsed(rows)
+    tick //= grid.length
+    starts = starts_of((tick[1:] != tick[:-1]) | ~rows.same_unit())
+    counts, tick = np.diff(starts, append=len(rows)), tick[starts]
+    into_step = grid.elapsed(rows, starts) % grid.length
+    for key, values in rows.columns.items():
+        if key == "arm":
+            low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
+            rows[key] = np.where((low == high) | (low < 0), low, MIXED)
+        elif key[0] in ("metric", "covariate"):
+            with np.errstate(invalid="ignore"):
+                total = np.add.reduceat(values, starts)
+            rows[key] = total if key[0] == "metric" else total / counts
+        else:
+            rows[key] = values[starts]
+    rows["time"], rows["tick"] = rows["time"] - into_step, tick - tick.min()
+    rows["events"] = counts.astype(np.int32)
+    start = int(rows["time"].min())
+    rows.clock = replace(rows.clock, start=start, step=grid.length, local=grid.timescale.local)
+
+
+def _rates(rows: Rows, at: np.ndarray) -> np.ndarray:
+    """Events a step on the quieter side of each silence, since rates vary through the day."""
+    firsts = rows.unit_starts()
+    unit = np.searchsorted(firsts, at, side="right") - 1
+    first, last = firsts[unit], np.append(firsts[1:], len(rows))[unit] - 1
+    running, tick = np.concatenate([[0], np.cumsum(rows["events"])]), rows["tick"]
+    reach = 10  # steps with events on each side
+    sides = (np.maximum(at - reach, first), at), (at + 1, np.minimum(at + 1 + reach, last))
+    # Subtract one event, since each side was chosen to begin with one.
+    before, after = (
+        (running[high + 1] - running[low] - 1) / (tick[high] - tick[low] + 1) for low, high in sides
+    )
+    return np.minimum(before, after)
+
+
+def _insert_empty_steps(rows: Rows, after: np.ndarray, lengths: np.ndarray) -> None:
+    """Add steps with metrics of zero, no arm as yet, and all else from the step before."""
+    added, step = int(lengths.sum()), rows.clock.step
+    if len(rows) + added > MAX_STEPS:
+        raise ValueError(
+            f"Steps of {rows.clock.describe(step)} would number {len(rows) + added:,}, and the "
+            f"limit is {MAX_STEPS:,}. Lengthen step=."
+        )
+    copies = np.ones(len(rows), np.int64)
+    copies[after] += lengths
+    rows["linked"][after] = True
+    starts = np.cumsum(copies) - copies
+    for key, values in rows.columns.items():
+        rows[key] = np.repeat(values, copies)
+    later = np.arange(len(rows)) - spread(starts, starts, len(rows))
+    rows["tick"] += later
+    rows["time"] += later * step
+    rows["empty"] = empty = later > 0
+    for values in (rows["events"], *rows.named("metric").values()):
+        values[empty] = 0
+    if "arm" in rows:
+        rows["arm"][empty] = -1
+    rows.notes.append(f"{added:,} steps have no events. Those kept have metrics of zero.")
