@@ -10,15 +10,15 @@ from .._backend import cell_sums, jit_solver, matmul
 from .._base import Status, first_failure, nan_on_failure, raise_on_failure, ratio
 from ._model import Model, check_model
 from ._pattern import Sparse
-from ._solution import PoissonSolution, solve_chain
-from ._solving import each_chain
+from ._poisson import PoissonSolution, each_chain, solve_centred
 from ._validation import normalised
 
 
 def arm_transitions(model: Model) -> Float[Array, "A S D"]:
-    """The transitions with their rounding removed, as every solver and the sampler use them.
+    """The transitions with rows scaled to sum to 1, as every solver and the sampler use them.
 
-    An impossible move has no derivative, since opening it by ε can move a variance by √ε.
+    The derivative in a transition of zero is held at zero, since raising that transition to ε can
+    move a variance by √ε.
     """
     return _normalised_arms(model.transitions)
 
@@ -70,16 +70,33 @@ def against_control(values: Float[Array, " A"]) -> Array:
 
 
 def solve_arms(model: Model, guesses: Array | None = None) -> tuple[PoissonSolution, Array]:
-    """Each arm's solution, as `solve_chain` gives it, and the effects against arm 0."""
+    """Each arm's solution, as `solve_centred` gives it, and the effects against arm 0."""
     arms = arm_transitions(model), model.rewards, model.reward_variance, guesses
     solution, offset = each_chain(
-        model.pattern, functools.partial(solve_chain, model.pattern), *arms
+        model.pattern, functools.partial(solve_centred, model.pattern), *arms
     )
     return solution, against_control((offset - offset[0]) + (solution.gain - solution.gain[0]))
 
 
 def treatment_effect(model: Model) -> Array:
-    """The long-run reward of each arm less that of arm 0: a scalar when there are two arms."""
+    """The true effect of each arm: its long-run reward less that of arm 0, the control.
+
+        α(a) − α(0),    where α(a) = π(a)·r(a) and π(a) is arm a's stationary law.
+
+    Args:
+        model: the system.
+
+    Returns:
+        A scalar if there are two arms, and otherwise one entry for each of arms 1 and up.
+
+    Raises:
+        SolveError: if an arm's stationary law cannot be found. Under a transform the result is NaN.
+
+    Examples:
+        >>> import jaxtemporal as jt
+        >>> print(f"{jt.treatment_effect(jt.models.queue(10)):.3f}")
+        1.727
+    """
     check_model(model)
     effect, statuses = _treatment_effect(model)
     raise_on_failure(statuses, "Arm")

@@ -5,7 +5,7 @@ elimination subtracts only to form its pivots, 1 − Q(k,k). Grassmann, Taksar a
 add up the row's other probabilities instead. Every entry of the inverse then has a small relative
 error, however small it is.
 
-Chains lie along the first axis or along the last; the other has length one.
+A batch of chains lies along the first axis or along the last, and the other has length one.
 """
 
 import jax
@@ -35,7 +35,7 @@ def expected_visits(
 def visits_before_exit(
     moves: Float[Array, "chains S S"], exits: Float[Array, "chains S"]
 ) -> Float[Array, "chains S S"]:
-    """The same for chains that end, with these chances. The diagonal of the moves is ignored."""
+    """The same for chains that end, with probabilities `exits`. The diagonal is ignored."""
     return (_until_exit if _is_small(moves) else _panel_by_panel)(moves, exits)
 
 
@@ -46,6 +46,7 @@ def _until_exit(moves: Array, exits: Array) -> Array:
 
 
 def _is_small(table: Array) -> bool:
+    """Whether pivoting on one state at a time is quicker than pivoting on panels."""
     chains, size = table.shape[:2]
     return size <= (MOST_STATES_IN_LANES if chains >= 8 else 48)
 
@@ -56,12 +57,12 @@ def _indices(table: Array) -> tuple[Array, Array]:
 
 
 def _state_by_state(table: Array, root: Array) -> Array:
-    """Pivot on each row but the root's. The root's column collects the chance of leaving."""
+    """Pivot on each row but the root's. The root's column collects the probability of leaving."""
     if len(table) >= FEWEST_LANES:
         return _state_by_state(table.swapaxes(0, 3), root.swapaxes(0, 3)).swapaxes(0, 3)
     rows, columns = _indices(table)
 
-    def cross(table: Array, k: ArrayLike) -> tuple[Array, Array]:
+    def pivot_lines(table: Array, k: ArrayLike) -> tuple[Array, Array]:
         row = lax.dynamic_index_in_dim(table, k, axis=1, allow_negative_indices=False)
         column = lax.dynamic_index_in_dim(table, k, axis=2, allow_negative_indices=False)
         leaving = jnp.where((columns > k) | (columns == root), row, 0).sum(axis=2, keepdims=True)
@@ -73,13 +74,15 @@ def _state_by_state(table: Array, root: Array) -> Array:
         table, row, column = carry
         replaced = ((rows == k) | (columns == k)) & (k != root)
         table = jnp.where(replaced, 0, table) + column * row
-        return table, *cross(table, k + 1)
+        return table, *pivot_lines(table, k + 1)
 
-    # Skipping a root that all lanes share saves more than a loop of unknown length costs.
+    # If state 0 is every chain's root, skipping it saves more than a loop of unknown length costs.
     first = (root == 0).all().astype(np.int32) if table.shape[3] > 1 else np.int32(0)
 
     def all_pivots(table: Array) -> Array:
-        return lax.fori_loop(first, np.int32(rows.size), pivot, (table, *cross(table, first)))[0]
+        return lax.fori_loop(
+            first, np.int32(rows.size), pivot, (table, *pivot_lines(table, first))
+        )[0]
 
     return as_one_kernel(all_pivots, table)
 

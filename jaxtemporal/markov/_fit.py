@@ -1,40 +1,69 @@
-"""A model from a tally: maximum likelihood, with a prior for the cells that were barely seen."""
+"""From a tally to a model: the maximum likelihood fit, and draws from a posterior around it.
+
+Plain frequencies fail at real horizons, since a cell (arm, state) seen once or twice can trap the
+fitted chain for ever. Two kinds of pseudo-count prevent that, and both fade as data arrive.
+
+1. Each state's counts are pooled over the arms, with a pseudo-count of up to exp(−visits / 30) for
+   a jump to the most visited state. This gives the pooled transitions q(x,·), under which a path's
+   last excursion into new states is not a closed class.
+2. Each cell, with N visits, gets `prior` pseudo-counts, shared in proportion to q among the moves
+   that leave its state. That for a move to y is multiplied by exp(−N q(x,y) / 4).
+
+A cell that was never visited takes q itself.
+"""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from .._backend import add_up, cell_sums, is_eager, jit_solver, row_sums
-from .._base import as_nonnegative, ratio
+from .._backend import add_up, cell_sums, check_memory, is_eager, jit_solver, row_sums
+from .._base import as_count, as_nonnegative, ratio
 from ._model import Model
 from ._pattern import Pattern, Sparse
 from ._tally import Tally
 
+# Half a pseudo-count a cell opens a trap, yet is outweighed by a single real move.
 DEFAULT_PRIOR = 0.5
-# An imaginary move fades by a factor of e for every this many real ones that were to be expected.
+# A move's pseudo-count falls by a factor of e for every this many times that it was expected.
 _PRIOR_FADE = 4
-# The same for the imaginary move to the busiest state, in visits to the state that it leaves.
-_LIFELINE_FADE = 30
-# A large model has thousands of thin states, whose moves to the busiest would bias the fit.
-_MOST_LIFELINES = 32
+# The pseudo-count of a state's jump falls by a factor of e for every this many visits to it.
+_JUMP_FADE = 30
+# A large model has thousands of rarely seen states, whose jumps would bias the fit if not capped.
+_MOST_JUMPS = 32
+# The fit's weight in each posterior draw, so that no draw falls into several recurrent classes.
+_FIT_WEIGHT = 1e-3
 
 
 def fit(tally: Tally, *, prior: ArrayLike = DEFAULT_PRIOR) -> Model:
-    """Estimate each arm's transitions, rewards and reward noise.
+    """Estimate each arm's transitions, mean rewards and reward noise by maximum likelihood.
 
-    Left to its own counts, a cell seen once or twice can trap the fitted chain for ever. So each
-    cell gets a few imaginary moves, shared out like the moves that left its state under any arm.
-    They fade as the cell is visited, and well-visited cells get their plain frequencies. A cell
-    never visited copies the other arms, and a state never left leads to the most visited one.
+        P(a,x,y) ∝ count(a,x,y) + pseudo-count(a,x,y)
+
+    Without pseudo-counts, a cell (arm, state) seen once or twice can trap the chain for ever.
+    They are shared out like the moves that left the state under any arm, and fade as the cell is
+    visited, so that well-visited cells get their plain frequencies. A cell never visited copies the
+    other arms, and a state never left leads to the most visited one.
 
     Args:
         tally: the data.
-        prior: the number of imaginary moves a cell. Zero gives the literal MLE.
+        prior: the total of each cell's pseudo-counts, before fading. Zero gives the literal MLE.
 
-    >>> tally = Tally.from_path([0, 1, 0, 0, 1, 0], [0, 0, 0, 1, 1], [1.0, 0.0, 1.0, 3.0, 0.0])
-    >>> fit(tally, prior=0).transitions[0].tolist()
-    [[0.5, 0.5], [1.0, 0.0]]
+    Returns:
+        The fitted model, with rewards and their variances by move.
+
+    Raises:
+        ValueError: if an arm has no steps, or the literal MLE has several recurrent classes.
+
+    References:
+        Glynn, Johari and Rasouli, "Adaptive Experimental Design with Temporal Interference: A
+        Maximum Likelihood Approach", NeurIPS 2020. The pseudo-counts are an addition.
+
+    Examples:
+        >>> import jaxtemporal as jt
+        >>> tally = jt.Tally.from_path([0, 1, 0, 0, 1, 0], [0, 0, 0, 1, 1], [1.0, 0, 1, 3, 0])
+        >>> jt.fit(tally, prior=0).transitions[0].tolist()
+        [[0.5, 0.5], [1.0, 0.0]]
     """
     check_every_arm_ran(tally)
     pattern, *arrays = _fit(tally, as_nonnegative(prior, "prior"))
@@ -42,7 +71,7 @@ def fit(tally: Tally, *, prior: ArrayLike = DEFAULT_PRIOR) -> Model:
 
 
 def check_every_arm_ran(tally: Tally) -> None:
-    """Name an arm with no steps, which a fit could only invent."""
+    """Refuse a tally in which some arm has no steps."""
     if not isinstance(tally, Tally):
         raise TypeError(f"Expected a jaxtemporal.Tally, not {type(tally).__name__}.")
     if is_eager(tally) and not (ran := np.asarray(tally.counts).any(axis=(1, 2))).all():
@@ -57,8 +86,8 @@ def _fit(tally: Tally, prior: Array) -> tuple[Pattern, Array, Array, Array]:
     if not (isinstance(pattern, Sparse) and pattern.landing is not None):
         pattern = pattern.with_jumps(busiest)
     counts, mean, spread = map(pattern.widened, (counts, tally.mean, tally.spread))
-    lifelines = _lifelines(tally, by_state)[:, None] * pattern.jump(busiest)[None]
-    transitions = _transitions(pattern, counts, lifelines, jnp.asarray(prior, counts.dtype))
+    jumps = _jump_counts(tally, by_state)[:, None] * pattern.jump(busiest)[None]
+    transitions = _transitions(pattern, counts, jumps, jnp.asarray(prior, counts.dtype))
     return pattern, transitions, _rewards(counts, mean), ratio(spread, counts)
 
 
@@ -68,32 +97,80 @@ def arrivals(tally: Tally) -> Float[Array, " S"]:
     return tally.pattern.inflow(flows) - flows.sum(axis=1, dtype=flows.dtype)
 
 
-def _lifelines(tally: Tally, visits: Float[Array, " S"]) -> Float[Array, " S"]:
-    """Without these, a path's last excursion into new states would be a closed class."""
-    fading = jnp.exp(-visits / _LIFELINE_FADE)
-    share = jnp.minimum(_MOST_LIFELINES / jnp.where(visits > 0, fading, 0).sum(), 1)
+def _jump_counts(tally: Tally, visits: Float[Array, " S"]) -> Float[Array, " S"]:
+    """Each state's pseudo-count of jumps. Where a path ends, it is exempt from the cap."""
+    fading = jnp.exp(-visits / _JUMP_FADE)
+    share = jnp.minimum(_MOST_JUMPS / jnp.where(visits > 0, fading, 0).sum(), 1)
     return fading * jnp.where(arrivals(tally) > 0, 1, jax.lax.stop_gradient(share))
 
 
 def _transitions(
-    pattern: Pattern, counts: Float[Array, "A S D"], lifelines: Float[Array, "S D"], prior: Array
+    pattern: Pattern, counts: Float[Array, "A S D"], jumps: Float[Array, "S D"], prior: Array
 ) -> Float[Array, "A S D"]:
     visits = cell_sums(counts)[..., None]
-    pooled = add_up(counts) + lifelines
+    pooled = add_up(counts) + jumps
     pooled /= row_sums(pooled)[:, None]
     leaving = jnp.where(pattern.stays(len(pooled)), 0, pooled)
-    imaginary = leaving * ratio(prior, row_sums(leaving))[:, None]
+    pseudo_counts = leaving * ratio(prior, row_sums(leaving))[:, None]
     fading = jnp.exp(-visits / _PRIOR_FADE * pooled[None])
     unvisited = (visits == 0).astype(counts.dtype)
-    moves = counts + (1 - unvisited) * imaginary[None] * fading + unvisited * pooled[None]
+    moves = counts + (1 - unvisited) * pseudo_counts[None] * fading + unvisited * pooled[None]
     return moves / cell_sums(moves)[..., None]
 
 
 def _rewards(counts: Float[Array, "A S D"], mean: Array) -> Float[Array, "A S D"]:
-    """A move that was not seen pays the mean of its cell, or else its state, or else all steps."""
+    """Mean rewards by edge. An unseen move gets its cell's, its state's or the overall mean."""
     visits, earned = cell_sums(counts), cell_sums(counts * mean)
     by_state = visits.sum(axis=0)
     overall = ratio(earned.sum(), by_state.sum())
     state_mean = jnp.where(by_state > 0, ratio(earned.sum(axis=0), by_state), overall)
     cell_mean = jnp.where(visits > 0, ratio(earned, visits), state_mean[None])
     return jnp.where(counts > 0, mean, cell_mean[..., None])
+
+
+def posterior(key: PRNGKeyArray, tally: Tally, draws: int = 32) -> Model:
+    """Draw plausible models, scattered around `fit(tally)` as widely as the data allow.
+
+    For a cell with N visits, fitted transitions p and reward noise of variance s², the transitions
+    are drawn from Dirichlet(N p), and the mean rewards are shifted by a Normal(0, s² / N) draw.
+    The reward noise itself is the fit's.
+
+    Args:
+        key: a JAX random key.
+        tally: the data.
+        draws: the number of models.
+
+    Returns:
+        A stack of models: one `Model` whose arrays have a leading axis, to map with `jax.vmap`.
+
+    Examples:
+        >>> import jaxtemporal as jt
+        >>> tally = jt.Tally.from_path([0, 1, 0, 0, 1, 0], [0, 0, 0, 1, 1], [1.0, 0, 1, 3, 0])
+        >>> jt.posterior(jax.random.key(0), tally, 5).transitions.shape
+        (5, 2, 2, 2)
+    """
+    fitted, draws = fit(tally), as_count(draws, "draws")
+    check_memory(64 * draws * tally.counts.size, f"{draws:,} models", "Take fewer draws.")
+    return _draw(jax.random.split(key, draws), fitted, tally)
+
+
+@jit_solver
+def _draw(keys: Array, fitted: Model, tally: Tally) -> Model:
+    visits = jnp.maximum(tally.visits, 1).astype(tally.mean.dtype)
+    noise = cell_sums(tally.spread) / visits
+    # A cell seen once has no sample variance, so it takes that of its arm.
+    by_arm = ratio(cell_sums(tally.spread).sum(axis=1), visits.sum(axis=1))[:, None]
+    error = jnp.sqrt(jnp.where(visits > 1, noise, by_arm) / visits)
+
+    def draw(key: Array) -> Model:
+        for_moves, for_rewards = jax.random.split(key)
+        possible = fitted.transitions > 0
+        weights = jnp.where(possible, fitted.transitions * visits[..., None], 1)
+        logs = jax.random.loggamma(for_moves, jnp.maximum(weights, 1e-20), dtype=weights.dtype)
+        moves = jax.nn.softmax(logs, where=possible)
+        shifts = error * jax.random.normal(for_rewards, error.shape, error.dtype)
+        transitions = (1 - _FIT_WEIGHT) * moves + _FIT_WEIGHT * fitted.transitions
+        rewards = fitted.rewards + shifts[..., None]
+        return Model(transitions, rewards, fitted.reward_variance, pattern=fitted.pattern)
+
+    return jax.vmap(draw)(keys)

@@ -1,18 +1,25 @@
-"""A system under each arm of an experiment."""
+"""A system given by tables, one Markov chain for each arm, and the files that hold one."""
 
-import abc
-from typing import TYPE_CHECKING, Any
+import json
+import os
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 from jaxtyping import Array, Float, Int
 
-from .._backend import is_eager
-from .._base import Printable, as_numbers, as_rewards, float_dtype
+from .._backend import check_memory, is_eager
+from .._base import as_numbers, as_rewards, check_shape, float_dtype
 from ._pattern import DENSE, Pattern, Sparse
-from ._validation import check_chains, check_size
+from ._system import System
+from ._validation import check_by_state_or_move, check_chains, check_size, check_square
 from .sparse import (
+    ArrayOrSparse,
     by_state_or_edge,
     from_phases,
     from_scipy,
@@ -21,41 +28,48 @@ from .sparse import (
     is_scipy,
 )
 
+# A model file's format, and its keys.
+_VERSION = 1
+_REQUIRED, _OPTIONAL = ("transitions", "rewards"), ("reward_variance", "successors", "version")
+# Parsed JSON takes several times the room of its text.
+_BYTES_A_CHARACTER = 12
 
-class System(Printable):
-    """What a design may know of any system: a `Model`, or a user's own `Simulator`."""
-
-    @property
-    @abc.abstractmethod
-    def stack_shape(self) -> tuple[int, ...]:
-        """The leading axes that `jax.vmap` has added: none for a single system."""
-
-    if TYPE_CHECKING:
-
-        @property
-        def num_arms(self) -> int: ...
-        @property
-        def num_states(self) -> int: ...
-        @property
-        def dtype(self) -> np.dtype: ...
-        @property
-        def pattern(self) -> Pattern: ...
+# An array whose first axis is the arm, or one of SciPy's sparse matrices for each arm.
+ByArm = ArrayOrSparse | Sequence[ArrayOrSparse]
 
 
 class Model(System):
     """One Markov chain for each of A arms, on the same S states. Arm 0 is the control.
 
+    A step that runs arm a in state x moves to state y with probability P(a,x,y), and pays a normal
+    reward with mean r(a,x) or r(a,x,y). A model is a pytree, so it works under `jit`, `vmap` and
+    `grad`. For large models see `from_successors` and `periodic`.
+
     Args:
-        transitions: shape (A, S, S), or a SciPy sparse matrix for each arm. Rows sum to 1, and each
-            arm has one recurrent class.
-        rewards: the mean reward of each state, (A, S), or of each move, in the transitions' form.
-        reward_variance: the variance of normal noise on a reward: a scalar, or in either form.
+        transitions: P, of shape (A, S, S), or a SciPy sparse matrix for each arm. Rows sum to 1,
+            and each arm has one recurrent class.
+        rewards: r, the mean reward of each state, (A, S), or of each move, in the form of P.
+        reward_variance: the variance of the noise on a reward: a scalar, or in either form of r.
         pattern: another model's, to give it new numbers. Moves then have shape (A, S, D).
 
-    >>> from jaxtemporal import treatment_effect
-    >>> model = Model([[[0.5, 0.5], [0.5, 0.5]], [[0.2, 0.8], [0.2, 0.8]]], [[0, 1], [0, 1]])
-    >>> print(f"{treatment_effect(model):.3f}")
-    0.300
+    Attributes:
+        transitions: shape (A, S, D). Slot d of state x leads to state `successors[x, d]`. In a
+            dense model D = S, and that state is d.
+        rewards: shape (A, S) or (A, S, D).
+        reward_variance: shape (A, S) or (A, S, D).
+        pattern: where the slots lead, in the form that the constructor and `Tally` take.
+
+    Raises:
+        ValueError: naming a wrong shape, the first invalid row, or an arm's several recurrent
+            classes. Traced values are not checked here, and give NaN later.
+        MemoryError: if the model is too large to solve in the memory that is free.
+
+    Examples:
+        >>> import jaxtemporal as jt
+        >>> control, treatment = [[0.5, 0.5], [0.5, 0.5]], [[0.2, 0.8], [0.2, 0.8]]
+        >>> model = jt.Model([control, treatment], rewards=[[0, 1], [0, 1]])
+        >>> print(f"{jt.treatment_effect(model):.3f}")
+        0.300
     """
 
     transitions: Float[Array, "A S D"]
@@ -65,9 +79,9 @@ class Model(System):
 
     def __init__(
         self,
-        transitions: Any,
-        rewards: Any,
-        reward_variance: Any = 0.0,
+        transitions: ByArm,
+        rewards: ByArm,
+        reward_variance: ByArm = 0.0,
         *,
         pattern: Pattern = DENSE,
     ) -> None:
@@ -78,64 +92,82 @@ class Model(System):
         elif holds_scipy(rewards) or holds_scipy(reward_variance):
             raise TypeError("Rewards may be SciPy's matrices only if the transitions are too.")
         dtype = float_dtype(transitions, rewards)
-        transitions = as_numbers(transitions, "transitions")
-        rewards = as_rewards(rewards, dtype)
+        moves, means = as_numbers(transitions, "transitions"), as_rewards(rewards, dtype)
         noise = as_numbers(reward_variance, "reward_variance")
-        _check_shapes(pattern, transitions.shape, rewards.shape, noise.shape)
-        check_size(*transitions.shape)
-        if is_eager(pattern, transitions, rewards, noise):
-            check_chains(pattern, transitions, rewards, noise, lambda index: f"arm {index[0]}")
-        self.transitions = jnp.array(transitions, dtype)
-        self.rewards = jnp.array(rewards, dtype)
+        if not isinstance(pattern, Sparse):
+            check_square(moves, (None,), "(arms, states, states)")
+        elif moves.shape[1:] != (rows := (len(pattern.graph.successors), pattern.width(0))):
+            raise ValueError(f"On this pattern, an arm has shape {rows}, not {moves.shape[1:]}.")
+        _check_rewards(moves, means, noise)
+        check_size(*moves.shape)
+        if is_eager(pattern, moves, means, noise):
+            check_chains(pattern, moves, means, noise, lambda index: f"arm {index[0]}")
+        self.transitions, self.rewards = jnp.array(moves, dtype), jnp.array(means, dtype)
         noise = jnp.array(noise, dtype)
-        self.reward_variance = noise if noise.ndim else jnp.full(transitions.shape[:2], noise)
+        self.reward_variance = noise if noise.ndim else jnp.full(moves.shape[:2], noise)
         self.pattern = pattern
 
     @staticmethod
     def from_successors(
-        successors: Any, probabilities: Any, rewards: Any, reward_variance: Any = 0.0
+        successors: npt.ArrayLike,
+        probabilities: npt.ArrayLike,
+        rewards: npt.ArrayLike,
+        reward_variance: npt.ArrayLike = 0.0,
     ) -> "Model":
         """A sparse model, which lists the D states that each state can move to.
 
         Args:
             successors: shape (A, S, D), or (S, D) if the arms share them. A row may repeat a state.
                 They must be known values, though the other arguments may be traced.
-            probabilities: shape (A, S, D).
+            probabilities: the probability of moving to each successor, of shape (A, S, D).
             rewards: the mean reward of each state, (A, S), or of each move, (A, S, D).
             reward_variance: a scalar, or of either shape.
 
-        >>> from jaxtemporal import treatment_effect
-        >>> successors = [[0, 1], [0, 2], [1, 2]]
-        >>> chances = [[[0.5, 0.5]] * 3, [[0.2, 0.8]] * 3]
-        >>> model = Model.from_successors(successors, chances, [[0, 1, 2]] * 2)
-        >>> print(f"{treatment_effect(model):.3f}")
-        0.714
+        Returns:
+            The model. If the arms' successors differ, its slots are those of all arms together.
+
+        Examples:
+            >>> import jaxtemporal as jt
+            >>> successors = [[0, 1], [0, 2], [1, 2]]
+            >>> probabilities = [[[0.5, 0.5]] * 3, [[0.2, 0.8]] * 3]
+            >>> model = jt.Model.from_successors(successors, probabilities, [[0, 1, 2]] * 2)
+            >>> print(f"{jt.treatment_effect(model):.3f}")
+            0.714
         """
         if holds_scipy(successors) or holds_scipy(probabilities):
             raise TypeError("Pass SciPy's matrices to Model itself: Model([P0, P1], rewards).")
         arrays = _as_arrays("probabilities", probabilities, rewards, reward_variance)
-        if (shape := arrays[0].shape)[3:] or len(shape) < 3 or 0 in shape:
-            raise ValueError(f"probabilities must have shape (arms, states, slots), not {shape}.")
-        _check_values(shape, *(each.shape for each in arrays[1:]))
-        pattern, place = from_successors(successors, shape)
+        shapes = [(None, None, None)] if arrays[0].size else []
+        check_shape(arrays[0], shapes, "probabilities must have shape (arms, states, slots)")
+        _check_rewards(*arrays)
+        pattern, place = from_successors(successors, arrays[0].shape)
         return Model(*map(place, arrays), pattern=pattern)
 
     @staticmethod
-    def periodic(transitions: Any, rewards: Any, reward_variance: Any = 0.0) -> "Model":
-        """A model whose dynamics repeat every T steps. State x in phase t becomes state t·S + x.
+    def periodic(
+        transitions: npt.ArrayLike, rewards: npt.ArrayLike, reward_variance: npt.ArrayLike = 0.0
+    ) -> "Model":
+        """A model whose dynamics repeat every T steps, as with a time of day.
 
         Args:
             transitions: shape (A, T, S, S): each phase's moves, which lead into the next phase.
             rewards: the mean reward of each state, (A, T, S), or of each move, (A, T, S, S).
             reward_variance: a scalar, or of either shape.
+
+        Returns:
+            A sparse model of T · S states, in which state x of phase t is state t·S + x.
+
+        Examples:
+            >>> import jaxtemporal as jt
+            >>> model = jt.Model.periodic(np.full((2, 3, 2, 2), 0.5), np.zeros((2, 3, 2)))
+            >>> model.num_states, model.successors[0].tolist(), model.successors[5].tolist()
+            (6, [2, 3], [0, 1])
         """
         arrays = _as_arrays("transitions", transitions, rewards, reward_variance)
-        shape = arrays[0].shape
-        if len(shape) != 4 or 0 in shape or shape[2] != shape[3]:
-            raise ValueError(f"transitions must have shape (arms, phases, S, S), not {shape}.")
-        _check_values(shape, *(each.shape for each in arrays[1:]))
+        check_square(arrays[0], (None, None), "(arms, phases, S, S)")
+        _check_rewards(*arrays)
         flat = (x.reshape(len(x), -1, *x.shape[3:]) if x.ndim else x for x in arrays)
-        return Model(*flat, pattern=from_phases(*shape[1:3]))
+        return Model(*flat, pattern=from_phases(*arrays[0].shape[1:3]))
 
     @property
     def num_arms(self) -> int:
@@ -149,10 +181,12 @@ class Model(System):
 
     @property
     def dtype(self) -> np.dtype:
+        """The floating-point type of the arrays."""
         return self.transitions.dtype
 
     @property
     def stack_shape(self) -> tuple[int, ...]:
+        """The leading axes that `jax.vmap` has added: none for a single model."""
         return self.transitions.shape[:-3]
 
     @property
@@ -161,13 +195,14 @@ class Model(System):
         return self.pattern.successors(self.num_states)
 
 
-def _as_arrays(name: str, transitions: Any, rewards: Any, noise: Any) -> tuple[Any, Any, Any]:
+def _as_arrays(name: str, transitions: ByArm, rewards: ByArm, noise: ByArm) -> tuple[Array, ...]:
     dtype = float_dtype(transitions, rewards)
     moves = as_numbers(transitions, name).astype(dtype)
     return moves, as_rewards(rewards, dtype), as_numbers(noise, "reward_variance")
 
 
-def _read_scipy(matrices: Any, rewards: Any, noise: Any) -> tuple:
+def _read_scipy(matrices: Any, rewards: ByArm, noise: ByArm) -> tuple:
+    """The pattern of these matrices, and the three arguments of `Model` as arrays on it."""
     if getattr(matrices, "ndim", 3) != 3:
         raise ValueError("transitions must be a list, with one sparse matrix for each arm.")
     matrices = list(matrices)
@@ -186,28 +221,13 @@ def _read_scipy(matrices: Any, rewards: Any, noise: Any) -> tuple:
     return pattern, transitions, each_arm(rewards, "rewards"), each_arm(noise, "reward_variance")
 
 
-def _check_shapes(pattern: Pattern, transitions: tuple, rewards: tuple, noise: tuple) -> None:
-    if isinstance(pattern, Sparse):
-        rows = len(pattern.graph.successors), pattern.width(0)
-        if transitions[1:] != rows:
-            raise ValueError(f"On this pattern, an arm has shape {rows}, not {transitions[1:]}.")
-    elif len(transitions) != 3 or 0 in transitions or transitions[1] != transitions[2]:
-        raise ValueError(f"transitions must have shape (arms, states, states), not {transitions}.")
-    _check_values(transitions, rewards, noise)
+def _check_rewards(transitions: Array, rewards: Array, noise: Array) -> None:
+    check_by_state_or_move(rewards, transitions.shape, "rewards must")
+    if noise.ndim:
+        check_by_state_or_move(noise, transitions.shape, "reward_variance must be a scalar or")
 
 
-def _check_values(transitions: tuple, rewards: tuple, noise: tuple) -> None:
-    allowed = transitions[:-1], transitions
-    if rewards not in allowed:
-        raise ValueError(f"rewards must have shape {allowed[0]} or {allowed[1]}, not {rewards}.")
-    if noise and noise not in allowed:
-        raise ValueError(
-            f"reward_variance must be a scalar or have shape {allowed[0]} or {allowed[1]}, "
-            f"not {noise}."
-        )
-
-
-def check_model(model: Any) -> None:
+def check_model(model: object) -> None:
     """Refuse anything but one model with arms to compare."""
     if not isinstance(model, Model):
         advice = " For a simulator, use simulate, sweep or simulated_effect, or fit a model."
@@ -219,3 +239,82 @@ def check_model(model: Any) -> None:
         raise ValueError("This is a stack of models. Map the call over it with jax.vmap.")
     if model.num_arms < 2:
         raise ValueError("An experiment needs at least two arms, and this model has one.")
+
+
+def load_model(path: str | os.PathLike[str]) -> Model:
+    """Read a model from a .json or .npz file.
+
+    The file holds the arguments of `Model` by name: `transitions`, `rewards`, and optionally
+    `reward_variance`. With `successors` too it holds a sparse model, and `transitions` are the
+    probabilities that `Model.from_successors` takes.
+
+    Args:
+        path: the file, whose suffix gives its format.
+
+    Returns:
+        The model, in JAX's default precision.
+
+    Raises:
+        ValueError: naming the file and what is wrong in it.
+
+    Examples:
+        >>> import tempfile
+        >>> import jaxtemporal as jt
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     file = f"{folder}/model.npz"
+        ...     np.savez(file, transitions=np.full((2, 2, 2), 0.5), rewards=[[0, 1], [0, 2]])
+        ...     print(f"{jt.treatment_effect(jt.load_model(file)):.3f}")
+        0.500
+    """
+    file = Path(path)
+    readers = {".json": _read_json, ".npz": _read_npz}
+    try:
+        if file.suffix.lower() not in readers:
+            raise ValueError("A model file's name must end in .json or .npz.")
+        fields = _arguments(readers[file.suffix.lower()](file))
+        if "successors" not in fields:
+            return Model(**fields)
+        return Model.from_successors(probabilities=fields.pop("transitions"), **fields)
+    except (ValueError, zipfile.BadZipFile, RecursionError) as error:
+        raise ValueError(f"{file}: {error}") from None
+
+
+def _read_json(file: Path) -> list[tuple[str, Any]]:
+    check_memory(_BYTES_A_CHARACTER * file.stat().st_size, str(file), "Save it as .npz.")
+    # Objects become tuples of pairs, so that a repeated key is seen.
+    pairs = json.loads(file.read_bytes(), object_pairs_hook=tuple)
+    if not isinstance(pairs, tuple):
+        raise ValueError('The file must hold one object: {"transitions": ..., "rewards": ...}.')
+    return list(pairs)
+
+
+def _read_npz(file: Path) -> list[tuple[str, Any]]:
+    with zipfile.ZipFile(file) as packed:
+        unpacked = sum(member.file_size for member in packed.infolist())
+    check_memory(unpacked, str(file), "Use fewer states.")
+    with np.load(file, allow_pickle=False) as archive:
+        return [(name, _widened(array)) for name, array in archive.items()]
+
+
+def _widened(array: np.ndarray) -> np.ndarray:
+    """Floats as float64, so that a file saved in float32 does not lower the solvers' precision."""
+    return array.astype(float, copy=False) if array.dtype.kind == "f" else array
+
+
+def _arguments(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for written, value in pairs:
+        name = written.strip().lower()
+        if name in fields:
+            raise ValueError(f"{name!r} is given twice.")
+        fields[name] = value
+    if not np.array_equal(version := fields.pop("version", _VERSION), _VERSION):
+        raise ValueError(f"The file has format version {version}; this release reads {_VERSION}.")
+    expected = f"A model file has {' and '.join(_REQUIRED)}, and may have {', '.join(_OPTIONAL)}."
+    for name in fields:
+        if name not in _REQUIRED + _OPTIONAL:
+            raise ValueError(f"{name!r} is not known. {expected}")
+    for name in _REQUIRED:
+        if name not in fields:
+            raise ValueError(f"{name!r} is missing. {expected}")
+    return fields

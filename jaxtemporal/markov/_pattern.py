@@ -1,7 +1,10 @@
-"""Where each edge leads. An edge is a (state, slot), and all arms share one pattern.
+"""The sparsity pattern of a model: which state each entry of its transitions leads to.
 
-Code written with a pattern's methods serves dense and sparse models alike. They take one arm's
-values by edge, of shape (S, D).
+Transitions have shape (A, S, D): each state has D slots, and a (state, slot) pair is an edge. In a
+dense model D = S and slot y leads to state y. In a sparse one a table of successors says where each
+slot leads. All arms share one pattern.
+
+Code written with a pattern's methods serves both kinds. They take one arm's values by edge, (S, D).
 """
 
 import functools
@@ -41,7 +44,7 @@ class Pattern(eqx.Module):
         return False
 
     def matches(self, other: "Pattern") -> bool:
-        """Whether the slots mean the same, as far as can be known."""
+        """Whether the slots mean the same. Of traced patterns, only the structure is compared."""
         if is_eager(self, other):
             return bool(eqx.tree_equal(self, other))
         return len({jax.tree.structure(each) for each in (self, other)}) == 1
@@ -51,6 +54,7 @@ class Pattern(eqx.Module):
         return states
 
     def successors(self, states: int) -> Int[Array, "S D"]:
+        """The state that each edge leads to."""
         return lax.broadcasted_iota(jnp.int32, (states, states), 1)
 
     def slot(self, state: Array, next_state: Array) -> Array:
@@ -58,9 +62,11 @@ class Pattern(eqx.Module):
         return next_state
 
     def stays(self, states: int) -> Bool[Array, "S D"]:
+        """Whether each edge leads back to its own state."""
         return self.successors(states) == jnp.arange(states, dtype=jnp.int32)[:, None]
 
     def staying(self, transitions: Array) -> Float[Array, "S *lanes"]:
+        """Each state's probability of staying put."""
         return diagonal(transitions)
 
     def ahead(self, values: Float[Array, "S *lanes"]) -> Float[Array, "#S D *lanes"]:
@@ -84,6 +90,7 @@ class Pattern(eqx.Module):
         return flows.sum(axis=0, dtype=flows.dtype)
 
     def as_matrix(self, by_edge: Array) -> Float[Array, "S S"]:
+        """The values as a dense matrix. Edges between the same two states are added."""
         return by_edge
 
     def with_jumps(self, landing: Float[Array, " S"]) -> "Pattern":
@@ -91,7 +98,7 @@ class Pattern(eqx.Module):
         return self
 
     def widened(self, by_edge: Array) -> Array:
-        """Values from the pattern before `with_jumps`, for this one."""
+        """Values by edge from before `with_jumps`, with zeros in the slot that it added."""
         return by_edge
 
     def jump(self, landing: Float[Array, " S"]) -> Float[Array, " D"]:
@@ -99,14 +106,14 @@ class Pattern(eqx.Module):
         return landing
 
     def restarting(
-        self, transitions: Array, chance: Array, landing: Array
+        self, transitions: Array, probability: Array, landing: Array
     ) -> tuple["Pattern", Array]:
-        """The arms' chains and their pattern, when every step has this chance of a jump."""
+        """The arms' chains and their pattern, when every step jumps with this probability."""
         pattern = self.with_jumps(landing)
-        jumps = chance * pattern.jump(landing)[None, None]
-        return pattern, (1 - chance) * pattern.widened(transitions) + jumps
+        jumps = probability * pattern.jump(landing)[None, None]
+        return pattern, (1 - probability) * pattern.widened(transitions) + jumps
 
-    def possible_moves(self, possible: Any) -> Any:
+    def possible_moves(self, possible: Bool[np.ndarray, "S D"]) -> Any:
         """A SciPy matrix with an entry for each of these edges."""
         from scipy.sparse import csr_array
 
@@ -135,7 +142,7 @@ class Graph:
 
 
 def quick_hash(array: np.ndarray) -> int:
-    """From a sample, since a whole table can take longer to hash than its chain to solve."""
+    """A hash of a sample, since hashing a whole table can take longer than solving its chain."""
     return hash((array.shape, array.ravel()[:: array.size // 61 + 1].tobytes()))
 
 
@@ -146,9 +153,10 @@ def _shared(graph: Graph) -> Graph:
 
 
 class Sparse(Pattern):
-    """Slots that lead where a graph says. With a `landing` law, one more slot jumps there.
+    """Slots that lead where a graph says. Given `landing`, a last slot jumps to a draw from it.
 
-    A fit jumps to one state. A wider law serves only for means, since it hides a variance.
+    A fitted model's jumps land in one state. A law over several states is right for means only,
+    since one slot cannot carry the variance of where the jump lands.
     """
 
     graph: Graph = eqx.field(static=True)
@@ -156,6 +164,7 @@ class Sparse(Pattern):
 
     @staticmethod
     def of(successors: Int[np.ndarray, "S D"]) -> "Sparse":
+        """The pattern with this table of successors."""
         return Sparse(_shared(Graph(successors)))
 
     @property
@@ -164,6 +173,7 @@ class Sparse(Pattern):
 
     @property
     def fixed_width(self) -> int:
+        """The number of slots, without the one for jumps."""
         return self.graph.successors.shape[1]
 
     def width(self, states: int) -> int:
@@ -173,7 +183,7 @@ class Sparse(Pattern):
         fixed = constant(self.graph.successors)
         if self.landing is None:
             return fixed
-        # A jump to a wider law counts as leaving, as it nearly always does.
+        # A jump with several targets gets −1, so that it never counts as staying put.
         target = jnp.where(self.landing.max() == 1, self.landing.argmax(), -1)
         return _with_column(fixed, target.astype(jnp.int32))
 
@@ -223,7 +233,7 @@ class Sparse(Pattern):
     def jump(self, landing: Array) -> Array:
         return jnp.zeros(self.width(0), landing.dtype).at[-1].set(1)
 
-    def possible_moves(self, possible: Any) -> Any:
+    def possible_moves(self, possible: Bool[np.ndarray, "S D"]) -> Any:
         from scipy.sparse import csr_array
 
         successors = self.graph.successors

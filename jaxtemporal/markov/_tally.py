@@ -1,17 +1,26 @@
-"""All that the MLE needs to know of a path, in memory that does not grow with its length."""
+"""The data of a run: a `Block` of consecutive steps, and the `Tally` that sums them up.
 
-from typing import Any
+A tally holds the MLE's sufficient statistics, in memory that does not grow with the run. It keeps
+means and centred sums of squares, which lose no digits when rewards share a large offset. Two sets
+of n₁ and n₂ rewards whose means differ by δ are pooled by
 
+    spread = spread₁ + spread₂ + δ² n₁ n₂ / (n₁ + n₂).
+"""
+
+from typing import NamedTuple
+
+import chex
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
 
-from .._backend import is_eager
+from .._backend import BLOCK, is_eager, scan_steps
 from .._base import Printable, as_count, as_numbers, as_rewards, float_dtype, ratio
-from ._block import Block
 from ._pattern import DENSE, MOST_DENSE_STATES, Pattern, Sparse
 from ._validation import check_size
 from .sparse import from_moves
@@ -20,14 +29,95 @@ from .sparse import from_moves
 PIECE = 2**13
 
 
-class Tally(Printable):
-    """The moves seen along each edge, (arm, state, slot), and the rewards they paid.
+class Block(NamedTuple):
+    """T consecutive steps of one run, as an estimator's `update` reads them.
 
     Attributes:
-        counts: the number of moves.
+        step: the step's number, from 0.
+        state: the state before the step.
+        arm: the arm that ran.
+        propensity: the probability that the step's window had of getting that arm.
+        reward: the reward observed.
+        next_state: the state after the step.
+        window: the step at which the window opened. The arm is held throughout a window.
+        valid: false for the padding after the last step, whose other fields mean nothing.
+        features: real numbers that describe the state before the step; by default, its number.
+        next_features: the same after the step.
+        covariates: real numbers, seen with the reward, that no arm can change.
+
+    Examples:
+        The total reward on arm 1, without the padding:
+
+        >>> block = Block.placeholder(float)._replace(
+        ...     arm=jnp.array([0, 1, 1]),
+        ...     reward=jnp.array([1.0, 2.0, 4.0]),
+        ...     valid=jnp.array([True, True, False]),
+        ... )
+        >>> print(jnp.where(block.valid & (block.arm == 1), block.reward, 0).sum())
+        2.0
+    """
+
+    step: Int[Array, " T"]
+    state: Int[Array, " T"]
+    arm: Int[Array, " T"]
+    propensity: Float[Array, " T"]
+    reward: Float[Array, " T"]
+    next_state: Int[Array, " T"]
+    window: Int[Array, " T"]
+    valid: Bool[Array, " T"]
+    features: Float[Array, "T F"] | None = None
+    next_features: Float[Array, "T F"] | None = None
+    covariates: Float[Array, "T C"] | None = None
+
+    @staticmethod
+    def placeholder(dtype: DTypeLike) -> "Block":
+        """A block of arbitrary values, with rewards of this dtype, to trace a user's code with."""
+        labels, numbers = jnp.zeros(BLOCK, jnp.int32), jnp.ones(BLOCK, dtype)
+        steps = labels, labels, labels, numbers, numbers, labels, labels, labels == 0
+        return Block(*steps, numbers[:, None], numbers[:, None], numbers[:, None][:, :0])
+
+    def last(self, values: Array) -> Array:
+        """Read the block's last valid step.
+
+        Args:
+            values: an array with one entry for each step, such as `block.next_state`.
+
+        Returns:
+            Its entry at the last step that is not padding.
+        """
+        return values[self.valid.sum() - 1]
+
+
+def previous(before: Array, values: Array) -> Array:
+    """At each step, the value of the step before. `before` is that for the block's first step."""
+    return jnp.concatenate([before[None], values[:-1]])
+
+
+def latest(before: Array, happens: Array, values: Array) -> Array:
+    """At each step, the value from when something last happened, or else `before`."""
+
+    def take(old: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+        return (jnp.where(*now, old),) * 2
+
+    return scan_steps(take, before, (happens, values))[1]
+
+
+class Tally(Printable):
+    """The moves seen along each edge, (arm, state, slot), and the rewards that they paid.
+
+    These are sufficient statistics for `fit` and the MLE. Make one with `Tally.from_path`.
+
+    Attributes:
+        counts: the number of moves, of shape (A, S, D).
         mean: their mean reward, or zero where there were none.
         spread: the sum of their rewards' squared distances from that mean.
-        successors: the state that each slot leads to. In a dense tally, slot y leads to state y.
+        pattern: where the slots lead. In a dense tally D = S, and slot y leads to state y.
+
+    Examples:
+        >>> import jaxtemporal as jt
+        >>> tally = jt.Tally.from_path([0, 1, 0, 0, 1, 0], [0, 0, 0, 1, 1], [1.0, 0, 1, 3, 0])
+        >>> tally.counts[0].tolist(), tally.mean[1, 0, 1].item()
+        ([[1, 1], [1, 0]], 3.0)
     """
 
     counts: Int[Array, "A S D"]
@@ -37,6 +127,7 @@ class Tally(Printable):
 
     @property
     def successors(self) -> Int[Array, "S D"]:
+        """The state that each slot leads to."""
         return self.pattern.successors(self.counts.shape[-2])
 
     @property
@@ -46,43 +137,72 @@ class Tally(Printable):
 
     @classmethod
     def empty(
-        cls, num_arms: int, num_states: int, dtype: Any = float, pattern: Pattern = DENSE
+        cls, num_arms: int, num_states: int, dtype: DTypeLike = float, pattern: Pattern = DENSE
     ) -> "Tally":
-        """The tally of no steps."""
+        """The tally of no steps.
+
+        Args:
+            num_arms: A, the number of arms.
+            num_states: S, the number of states.
+            dtype: the floating-point type of the rewards.
+            pattern: a model's, for a tally of only the moves that it allows.
+
+        Returns:
+            A tally of zeros.
+
+        Examples:
+            >>> Tally.empty(2, 2).visits.tolist()
+            [[0, 0], [0, 0]]
+        """
         zeros = jnp.zeros((num_arms, num_states, pattern.width(num_states)), dtype)
         return cls(zeros.astype(jnp.int32), zeros, zeros, pattern)
 
     @classmethod
     def from_path(
         cls,
-        states: Any,
-        arms: Any,
-        rewards: Any,
+        states: npt.ArrayLike,
+        arms: npt.ArrayLike,
+        rewards: npt.ArrayLike,
         *,
         num_states: int | None = None,
         num_arms: int | None = None,
         pattern: Pattern | None = None,
     ) -> "Tally":
-        """Tally n steps, given their n + 1 states, n arms and n rewards.
+        """Tally a path of n steps.
 
-        States and arms count from 0. Their numbers default to what the path shows, and must be
-        given under `jit` or `vmap`. The tally is on the `pattern` of a model, if one is given.
-        Otherwise it is dense, or beyond 1,024 states holds only the moves that the path makes.
+        Args:
+            states: the n + 1 states, counted from 0. Step t moves from state t to state t + 1.
+            arms: the n arms that ran, counted from 0.
+            rewards: the n rewards.
+            num_states: by default one more than the highest state. Give it under `jit` or `vmap`.
+            num_arms: likewise for the arms.
+            pattern: a model's, for a tally with that model's slots. Without it the tally is dense,
+                or beyond 1,024 states holds only the moves that the path makes.
 
-        >>> Tally.from_path([0, 1, 1, 0], [0, 1, 1], [2.0, 0.0, 1.0]).visits.tolist()
-        [[1, 0], [0, 2]]
+        Returns:
+            The tally.
+
+        Raises:
+            ValueError: naming the first step with an invalid state, arm, reward or move. Under a
+                transform, an invalid state, arm or move turns the means to NaN.
+
+        Examples:
+            >>> tally = Tally.from_path([0, 1, 0, 0, 1, 0], [0, 0, 0, 1, 1], [1.0, 0, 1, 3, 0])
+            >>> tally.visits.tolist()
+            [[2, 1], [1, 1]]
         """
         dtype = float_dtype(rewards)
         states, arms = as_numbers(states, "states"), as_numbers(arms, "arms")
         rewards = as_rewards(rewards, dtype)
-        if not (
-            arms.ndim == 1 and arms.shape == rewards.shape and states.shape == (arms.size + 1,)
-        ):
+        steps = arms.size
+        try:
+            chex.assert_shape([states, arms, rewards], [(steps + 1,), (steps,), (steps,)])
+        except AssertionError:
             raise ValueError(
                 "A path of n steps has n + 1 states, n arms and n rewards, but their shapes are "
                 f"{states.shape}, {arms.shape} and {rewards.shape}."
-            )
-        as_count(arms.size, "The number of steps")
+            ) from None
+        as_count(steps, "The number of steps")
         if isinstance(pattern, Sparse):
             num_states = len(pattern.graph.successors)
         num_states = _count_labels(states, "state", num_states)
@@ -92,9 +212,7 @@ class Tally(Printable):
         states, arms = states.astype(np.int32), arms.astype(np.int32)
         if pattern is None and num_states > MOST_DENSE_STATES and is_eager(states):
             check_size(num_arms, num_states, 1)
-            pattern = from_moves(
-                num_states, np.asarray(states[:-1]), np.asarray(states[1:])
-            ).pattern
+            pattern, _ = from_moves(num_states, np.asarray(states[:-1]), np.asarray(states[1:]))
         pattern = DENSE if pattern is None else pattern
         check_size(num_arms, num_states, pattern.width(num_states))
         tally = _tally_path(pattern, states, arms, rewards, num_arms, num_states)
@@ -107,7 +225,19 @@ class Tally(Printable):
         return tally
 
     def add(self, block: Block) -> "Tally":
-        """This tally with a block of steps added."""
+        """Count some more steps.
+
+        Args:
+            block: the steps. Its padding is ignored.
+
+        Returns:
+            A new tally, whose means are NaN if the block makes a move that the pattern lacks.
+
+        Examples:
+            >>> block = Block.placeholder(float)  # Its steps all run arm 0 in state 0.
+            >>> print(jax.jit(Tally.add)(Tally.empty(2, 2), block).visits[0, 0] == len(block.step))
+            True
+        """
         shape, size = self.counts.shape, self.counts.size
         slot = self.pattern.slot(block.state, block.next_state)
         edges = (block.arm * shape[1] + block.state) * shape[2] + slot
@@ -118,23 +248,37 @@ class Tally(Printable):
 
         counts = total(jnp.ones_like(edges))
         weights = counts.astype(block.reward.dtype)
+        # A second pass corrects the rounding of the first.
         rough = ratio(total(block.reward), weights)
         mean = rough + ratio(total(block.reward - rough[edges]), weights)
         spread = total((block.reward - mean[edges]) ** 2)
-        # A traced move that has no slot cannot raise, and must not pass for another.
+        # A traced move that the pattern lacks cannot raise, so it turns the means to NaN.
         mean = jnp.where((block.valid & (slot < 0)).any(), jnp.nan, mean)
         counts, mean, spread = (each.reshape(shape) for each in (counts, mean, spread))
         return self.merge(Tally(counts, mean, spread, self.pattern))
 
     def merge(self, other: "Tally") -> "Tally":
-        """The tally of both sets of steps, such as two days' or two regions'."""
+        """Pool two tallies, such as two days' or two regions'.
+
+        Args:
+            other: a tally with as many arms and states. Under a transform, its pattern must be the
+                same too.
+
+        Returns:
+            The tally of both sets of steps.
+
+        Examples:
+            >>> day = Tally.from_path([0, 1, 0, 0, 1, 0], [0, 0, 0, 1, 1], [1.0, 0, 1, 3, 0])
+            >>> day.merge(day).visits.tolist()
+            [[4, 2], [2, 2]]
+        """
         if self.counts.shape[:-1] != other.counts.shape[:-1]:
             raise ValueError(
                 f"Tallies of shapes {self.counts.shape} and {other.counts.shape} cannot be merged. "
                 "Give both the same num_states and num_arms."
             )
         if not self.pattern.matches(other.pattern):
-            return _on_all_moves(self, other)
+            return _merge_patterns(self, other)
         counts = self.counts + other.counts
         own, total = self.counts.astype(self.mean.dtype), counts.astype(self.mean.dtype)
         share = ratio(other.counts.astype(total.dtype), total)
@@ -143,8 +287,8 @@ class Tally(Printable):
         return Tally(counts, self.mean + share * shift, spread, self.pattern)
 
 
-def _on_all_moves(first: Tally, second: Tally) -> Tally:
-    """The merger of two tallies whose patterns differ."""
+def _merge_patterns(first: Tally, second: Tally) -> Tally:
+    """Merge two tallies whose patterns differ, on the pattern of the moves that either has seen."""
     if not is_eager(first, second):
         raise ValueError("Under jit or vmap, tallies to be merged must have one pattern.")
     arms, states = first.counts.shape[:2]
@@ -166,13 +310,14 @@ def _on_all_moves(first: Tally, second: Tally) -> Tally:
 
 
 def _seen(tally: Tally) -> tuple[np.ndarray, ...]:
-    """Each seen edge's arm, state and next state, and its three numbers."""
+    """Each seen edge's arm, state, next state, count, mean and spread."""
     arm, state, slot = edges = np.nonzero(np.asarray(tally.counts))
     numbers = (np.asarray(each)[edges] for each in (tally.counts, tally.mean, tally.spread))
     return arm, state, np.asarray(tally.successors)[state, slot], *numbers
 
 
-def _count_labels(labels: Any, kind: str, count: int | None) -> int:
+def _count_labels(labels: Array | np.ndarray, kind: str, count: int | None) -> int:
+    """The number of states or of arms, after checking that a path's lie below it."""
     if count is not None:
         count = as_count(count, f"num_{kind}s")
     if not is_eager(labels):
@@ -206,7 +351,7 @@ def _tally_path(
         lambda field: jnp.pad(field, (0, -len(arms) % length)).reshape(-1, length), path
     )
     tally, _ = lax.scan(lambda tally, piece: (tally.add(piece), None), empty, pieces)
-    # A traced label out of range cannot raise, and must not pass for another edge.
+    # Under a transform, a state or arm out of range cannot raise, so it turns the means to NaN.
     in_range = ((states >= 0) & (states < num_states)).all() & (
         (arms >= 0) & (arms < num_arms)
     ).all()

@@ -1,13 +1,18 @@
-"""What makes a chain valid: named errors for known values, and NaN for traced ones."""
+"""Checks on chains and their rewards.
+
+Known values get an error that names the fault. Traced values cannot raise, so they turn to NaN.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+import numpy.typing as npt
+from jaxtyping import Array, ArrayLike, Float
 
 from .._backend import check_memory, row_sums
+from .._base import check_shape
 from ._pattern import Pattern, Sparse
 
 # Rows stored in float32, or printed to six decimals, miss 1 by less than this.
@@ -16,10 +21,11 @@ _SUM_TOLERANCE = 1e-4
 _LEAST_PROBABILITY = -2.5e-7
 # Copies of the transitions that the heaviest solver keeps alive.
 _WORKING_COPIES = 10
-# What a sparse solver keeps for each state, in slots.
+# A sparse solver's arrays by state take as much room as this many more slots.
 _SLOTS_A_STATE = 3
 
-Place = Callable[[tuple[int, ...]], str]
+# Turns an index into words for a message, such as "arm 1, row 3".
+Namer = Callable[[tuple[int, ...]], str]
 
 
 def normalised(rows: Float[Array, "rows n *lanes"]) -> Float[Array, "rows n *lanes"]:
@@ -39,7 +45,20 @@ def check_size(chains: int, states: int, slots: int) -> None:
     check_memory(needed, f"{chains} {kind}chains of {states:,} states", remedy)
 
 
-def check_distributions(rows: Any, place: Place) -> None:
+def check_square(transitions: Array | np.ndarray, leading: tuple, layout: str) -> None:
+    """Refuse all but square matrices, not empty, whose leading axes are as chex's `leading`."""
+    shapes = [(*leading, size, size) for size in transitions.shape[-1:] if transitions.size]
+    check_shape(transitions, shapes, f"transitions must have shape {layout}")
+
+
+def check_by_state_or_move(values: Array | np.ndarray, moves: tuple[int, ...], lead: str) -> None:
+    """Refuse values unless they have shape `moves`, with or without its last axis."""
+    # A failed comparison is slow in chex, so only the shape of the right rank is tried.
+    shape = moves if values.ndim == len(moves) else moves[:-1]
+    check_shape(values, [shape], f"{lead} have shape {moves[:-1]} or {moves}")
+
+
+def check_distributions(rows: npt.ArrayLike, place: Namer) -> None:
     """Name the first row that is not a probability distribution."""
     rows = np.asarray(rows)
     sums = rows.sum(axis=-1, dtype=float)
@@ -58,7 +77,11 @@ def check_distributions(rows: Any, place: Place) -> None:
 
 
 def check_chains(
-    pattern: Pattern, transitions: Any, rewards: Any, reward_variance: Any, chain: Place
+    pattern: Pattern,
+    transitions: ArrayLike,
+    rewards: ArrayLike,
+    reward_variance: ArrayLike,
+    chain: Namer,
 ) -> None:
     """Name the first fault in a batch of chains. `chain` names one by its leading indices."""
     axes = np.ndim(transitions) - 2
@@ -79,7 +102,7 @@ def check_chains(
                 f"The {name} of {place(index)} must be {rule}, but is {_spelled(values[index])}."
             )
     possible = np.asarray(transitions) > 0
-    # A state that all others can enter leaves room for one class only.
+    # If every state can move to some one state, there is only one recurrent class.
     doubtful = ~possible.all(axis=-2).any(axis=-1) | isinstance(pattern, Sparse)
     for index in map(tuple, np.argwhere(doubtful).tolist()):
         check_one_class(pattern.possible_moves(possible[index]), chain(index))

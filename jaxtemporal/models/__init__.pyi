@@ -1,11 +1,7 @@
-from ._daily_queue import daily_queue
-from ._hu_wager import hu_wager
-from ._marketplace import marketplace
-from ._queue import queue
-from ._rental import rental
+from ._examples import hu_wager, ring, shortcut_ring, two_state
+from ._markets import marketplace, rental
+from ._queues import daily_queue, queue
 from ._ride_hailing import ride_hailing
-from ._rings import ring, shortcut_ring
-from ._two_state import two_state
 
 __all__ = [
     "daily_queue",

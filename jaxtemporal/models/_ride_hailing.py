@@ -1,44 +1,58 @@
 """A small city, simulated driver by driver, of which an experiment sees only one count."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy.typing as npt
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._base import as_count
 from ..markov import Simulator
-from ._building import per_arm
+from ._parts import per_arm
 
-# The city is a unit square. These are its steps for each unit of distance driven.
+# The city is a unit square. Driving a unit of distance takes this many steps.
 _PACE = 30
+# The probability of a ride at a price of 1 with no wait, and the distance to the nearest driver
+# that divides it by e.
 _REQUESTS, _PATIENCE = 0.7, 0.6
 # The logarithm of demand is an autoregression, with this memory and standard deviation.
 _MEMORY, _SWING = 0.98, 0.2
 
 
+# Saved sweeps know this simulator by this class's name and fields, and by the operations of `_step`
+# and `_idle`. A change to any of them makes those sweeps count as different.
 class _City(NamedTuple):
     places: Float[Array, "drivers 2"]
     busy_for: Float[Array, " drivers"]
     demand: Float[Array, ""]
 
 
-def ride_hailing(drivers: int = 12, price: Any = (1.0, 0.8)) -> Simulator:
-    """Riders ask for trips, and accept more often if the price is low and a driver is near.
+def ride_hailing(drivers: int = 12, price: npt.ArrayLike = (1.0, 0.8)) -> Simulator:
+    """A city whose riders accept a trip more often if the price is low and a driver is near.
 
     The nearest idle driver takes the trip, and earns the price times its length. Only the number
     of idle drivers is observed: not where they are, how long the others have to go, or the demand.
+    The observation is therefore not Markov, and can bias the MLE.
 
     Args:
         drivers: the size of the fleet.
         price: the price of a unit of distance, for each arm.
+
+    Returns:
+        A `Simulator`, with drivers + 1 observations.
+
+    Examples:
+        >>> import jaxtemporal as jt
+        >>> jt.models.ride_hailing()
+        Simulator(2 arms, 13 observations)
     """
-    drivers, price = as_count(drivers, "drivers", most=1000), per_arm(price, "price")[:, 0]
-    zeros = jnp.zeros(drivers, price.dtype)
-    city = _City(jnp.full((drivers, 2), 0.5, price.dtype), zeros, zeros[0])
-    step = Partial(_step, price)
-    return Simulator(step, _idle, city, num_states=drivers + 1, num_arms=len(price))
+    drivers, prices = as_count(drivers, "drivers", most=1000), per_arm(price, "price")[:, 0]
+    zeros = jnp.zeros(drivers, prices.dtype)
+    city = _City(jnp.full((drivers, 2), 0.5, prices.dtype), zeros, zeros[0])
+    step = Partial(_step, prices)
+    return Simulator(step, _idle, city, num_states=drivers + 1, num_arms=len(prices))
 
 
 def _step(prices: Array, key: PRNGKeyArray, city: _City, arm: Array) -> tuple[_City, Array]:

@@ -12,10 +12,8 @@ from ._constraints import (
     with_floor,
 )
 from ._control import OptimalControl, optimal_control
-from ._design import OptimalDesign, optimal_design, solve_design
-from ._frontier import Frontier, frontier
-from ._pricing import overruns
-from ._problem import Problem
+from ._design import Frontier, OptimalDesign, frontier, optimal_design, solve_design
+from ._problem import Problem, overruns
 from ._solver import minimise
 from ._variance import (
     as_policy,

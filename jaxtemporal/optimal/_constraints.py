@@ -1,6 +1,16 @@
-"""What an experiment may not do, and the same as linear inequalities on its occupancy κ."""
+"""What an experiment may not do: `Constraints` as users give them, and `Limits` for the solver.
 
-from typing import Any, NamedTuple
+With κ the occupancy, the three constraints are linear:
+
+    the cap      Σ κ(a,x) over a > 0  ≤  max_treated
+    the budget   Σ κ(a,x) loss(a,x)   ≤  max_lost_reward
+    the floor    κ(a,x)               ≥  min_probability · Σ_b κ(b,x)
+
+The cap and the budget get Lagrange multipliers. The floor is built into the variables: each step
+makes a free draw of an arm, which the floor overrules now and then.
+"""
+
+from typing import NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -11,21 +21,36 @@ from .._backend import add_up, cell_sums, is_eager
 from .._base import Status, as_scalar, first_failure, require
 from ..markov import Model, PoissonSolution, arm_transitions, by_state
 
+# Places on the last axis of costs and bounds.
 CAP, BUDGET = range(2)
+# Two sums of rewards that differ by no more than this many roundings are taken as equal.
+TIE_ROUNDINGS = 8
 
 
 class Constraints(eqx.Module):
-    """Limits on a design, in the long run. Give any of them.
+    """Long-run limits on a design, for `optimal_design`, `frontier`, `Oracle` and `Online`.
+
+    Give any of them. Each is linear in the occupancy κ, so the optimal design stays a convex
+    problem, and is differentiable in all three.
 
     Args:
-        max_treated: the greatest share of steps on arms other than 0.
-        min_probability: the least chance of each arm, in every state.
-        max_lost_reward: the most reward to lose a step, against running the best arm alone.
+        max_treated: the cap: the greatest share of steps on arms other than 0.
+        min_probability: the floor: the least probability of each arm, in every state.
+        max_lost_reward: the budget: the most reward to lose a step, against the best arm alone.
+
+    Raises:
+        ValueError: if a value is out of range. Whether they can all be met is checked on use.
+
+    Examples:
+        >>> import jaxtemporal as jt
+        >>> design = jt.optimal_design(jt.models.queue(10), jt.Constraints(max_treated=0.2))
+        >>> print(f"{design.kappa[1].sum():.3f}")
+        0.200
     """
 
-    max_treated: Any
-    min_probability: Any
-    max_lost_reward: Any
+    max_treated: float | Array
+    min_probability: float | Array
+    max_lost_reward: float | Array
 
     def __init__(
         self,
@@ -45,13 +70,19 @@ class Constraints(eqx.Module):
             raise ValueError(f"max_lost_reward must be a number, not {max_lost_reward}.")
 
 
-def _as_limit(value: Any, name: str) -> Any:
-    as_scalar(value, name)
-    return float(value) if is_eager(value) else value
+def _as_limit(value: ArrayLike, name: str) -> float | Array:
+    number = as_scalar(value, name)
+    return float(number) if is_eager(number) else number
 
 
 class Limits(NamedTuple):
-    """Each cell's chance is at least `floor`, and Σ κ · costs ≤ bounds, for the cap and budget."""
+    """`Constraints` as arrays for one model.
+
+    Attributes:
+        floor: the least probability of each arm in each state.
+        costs: what a step in each cell costs the cap and the budget.
+        bounds: the most that Σ κ · costs may be, which is infinite where there is no limit.
+    """
 
     floor: Float[Array, "A S"]
     costs: Float[Array, "A S 2"]
@@ -61,13 +92,18 @@ class Limits(NamedTuple):
 def as_limits(
     constraints: Constraints, losses: Float[Array, "A S"], exploring: Array | None = None
 ) -> Limits:
-    """`exploring` has chances to add to the floor, up to half of the room under the cap."""
+    """`losses` are the `lost_rewards`. `exploring` has probabilities to add to the floor.
+
+    Exploration may use up to half of what the floor leaves of the cap.
+    """
     cap, floor, budget = _numbers(constraints, losses)
     treated, treatments = jnp.ones_like(losses).at[0].set(0), len(losses) - 1
     floors = jnp.full_like(losses, floor)
     if exploring is not None:
         spare = jnp.where(cap < 1, jnp.maximum(cap / treatments - floor, 0) / 2, 1)
-        floors += room(floors) * jnp.where(treated > 0, jnp.minimum(exploring, spare), exploring)
+        floors += free_share(floors) * jnp.where(
+            treated > 0, jnp.minimum(exploring, spare), exploring
+        )
     costs = jnp.stack([treated, losses], axis=-1)
     return Limits(floors, costs, jnp.stack([jnp.where(cap < 1, cap, jnp.inf), budget]))
 
@@ -86,27 +122,31 @@ def lost_rewards(model: Model, arms: PoissonSolution, effect: Array) -> Float[Ar
     losses = rewards[best][None] - rewards + later
     # Where the arms agree, rounding must not pass for a gain that a budget of zero could spend.
     size = abs(rewards) + cell_sums(transitions * abs(rises)[None])
-    rounding = abs(losses) <= 8 * jnp.finfo(losses.dtype).eps * size
+    rounding = abs(losses) <= TIE_ROUNDINGS * jnp.finfo(losses.dtype).eps * size
     return losses - lax.stop_gradient(jnp.where(rounding, losses, 0))
 
 
-def room(floor: Float[Array, "A S"]) -> Float[Array, "1 S"]:
+def free_share(floor: Float[Array, "A S"]) -> Float[Array, "1 S"]:
     """The share of each state's draws that the floor leaves free."""
     left = 1 - floor.sum(axis=0, keepdims=True)
     return jnp.where(left > 0, left, 0)
 
 
 def with_floor(floor: Array | None, free: Float[Array, "A S"]) -> Float[Array, "A S"]:
-    """The true chances or occupancy, given those of the free draws."""
-    return free if floor is None else floor * free.sum(axis=0, keepdims=True) + room(floor) * free
+    """The true policy or occupancy, given that of the free draws."""
+    return (
+        free
+        if floor is None
+        else floor * free.sum(axis=0, keepdims=True) + free_share(floor) * free
+    )
 
 
 def blended(floor: Array | None, values: Float[Array, "A S ..."]) -> Float[Array, "A S ..."]:
-    """The mean of a cell's values when its arm is chosen, but the floor may overrule the choice."""
+    """The mean value after each free draw, which the floor may overrule."""
     if floor is None:
         return values
     floor = floor.reshape(floor.shape + (1,) * (values.ndim - 2))
-    return add_up(floor * values)[None] + room(floor) * values
+    return add_up(floor * values)[None] + free_share(floor) * values
 
 
 def constraint_status(constraints: Constraints, like: Float[Array, "A S"]) -> Array:
@@ -117,8 +157,8 @@ def constraint_status(constraints: Constraints, like: Float[Array, "A S"]) -> Ar
     return first_failure(require(valid, Status.INVALID_INPUT), require(fits, Status.INFEASIBLE))
 
 
-def check_constraints(constraints: Any, arms: int | None = None) -> None:
-    """Name a floor that so many arms cannot have."""
+def check_constraints(constraints: object, arms: int | None = None) -> None:
+    """Refuse anything but `Constraints` or None, and a floor that so many arms cannot have."""
     if not isinstance(constraints, Constraints | None):
         raise TypeError(f"constraints must be jaxtemporal.Constraints, not {constraints!r}.")
     if constraints is None or arms is None or not is_eager(constraints):
@@ -135,7 +175,8 @@ def check_constraints(constraints: Any, arms: int | None = None) -> None:
         )
 
 
-def _fits(arms: int, floor: Any, share: Any) -> Any:
+def _fits(arms: int, floor: float | Array, share: float | Array) -> bool | Array:
+    """Whether these arms' floors fit within the share, to float32's rounding."""
     return arms * floor <= share * (1 + 2e-7)
 
 

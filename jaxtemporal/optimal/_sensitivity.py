@@ -1,12 +1,15 @@
-"""How the optimum moves with the problem, from the optimality conditions rather than the steps.
+"""Derivatives of the optimum, by implicit differentiation of the optimality conditions.
 
 Write κ as the solver's answer times a factor. At the optimum, the Lagrangian
 
     L = V(κ) − Σ b log κ + Σ κc − λ
 
-is stationary in that factor and in the multipliers. So V* moves as L does with both held still, and
-they move by −(∇²L)⁻¹ d∇L, which is one more of the solver's projections. The faint barrier that is
-left pins a cell that belongs at zero. Limits that do not bind stay out.
+is stationary in that factor and in the multipliers. By the envelope theorem, V* therefore moves as
+L does with both held fixed. They themselves move by −(∇²L)⁻¹ d∇L, and a solve with ∇²L is one more
+of the solver's projections. The cost does not depend on how many steps the solver took.
+
+The solver's last barrier stays in L, where it holds at zero the cells that belong there. Limits
+that do not bind are left out.
 """
 
 import functools
@@ -20,28 +23,33 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
 from .._backend import matmul
-from ._pricing import responses, solve_pair
+from ._duality import responses, solve_pair
 from ._problem import Problem
-from ._projection import flows_of, prices
-from ._solver import Progress
+from ._projection import flows_of
+from ._solver import SolverState
 
 
 class _Shift(NamedTuple):
-    """From the solver's answer: κ's factor less one, and the multipliers as `project` has them."""
+    """A move from the solver's answer: κ's relative change, and those of `Multipliers.moved`."""
 
     cells: Float[Array, "A S"]
     states: Float[Array, " S"]
     limits: Float[Array, " J"]
 
 
-def follow_optimum(problem: Problem, end: Progress) -> tuple[Float[Array, "A S"], Float[Array, ""]]:
-    """κ's factor, which is one, and V*, both with derivatives of any order in the problem."""
+def differentiable_optimum(
+    problem: Problem, end: SolverState
+) -> tuple[Float[Array, "A S"], Float[Array, ""]]:
+    """A factor for κ, and V*. The factor's value is one: it only carries κ's derivatives.
+
+    Both have derivatives of any order in the problem.
+    """
     shift, variance = _optimum(problem, end)
     return 1 + shift.cells, variance
 
 
 @jax.custom_jvp
-def _optimum(problem: Problem, end: Progress) -> tuple[_Shift, Array]:
+def _optimum(problem: Problem, end: SolverState) -> tuple[_Shift, Array]:
     parts = end.point.kappa, end.multipliers.flows, end.multipliers.limits
     return _Shift(*map(jnp.zeros_like, parts)), problem.variance(end.point.kappa)
 
@@ -58,8 +66,8 @@ def _optimum_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
         shift, problem = as_shift(unknowns), problem.without_transients(point.at_root)
         multipliers = end.multipliers.moved(point.at_root, shift.states, binding * shift.limits)
         kappa = point.kappa * (1 + shift.cells)
-        cost = prices(problem.pattern, problem.chains, problem.excesses, multipliers)
-        paid = (kappa * cost - end.barriers * jnp.log1p(shift.cells)).sum()
+        prices = multipliers.prices(problem.pattern, problem.chains, problem.excesses)
+        paid = (kappa * prices - end.barrier.weights * jnp.log1p(shift.cells)).sum()
         return _variance(problem, kappa) + paid - multipliers.total
 
     def solve(hessian: Callable[[Array], Array], target: Array) -> Array:
@@ -78,30 +86,34 @@ def _optimum_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
 
 def _variance(problem: Problem, kappa: Array) -> Array:
     """V, in a form whose derivatives take no power of a tiny κ."""
-    evidence = problem.evidence(kappa)
-    unit = lax.stop_gradient(evidence)
-    return (problem.root_weights * (problem.root_weights / unit) * (evidence / unit) ** -1).sum()
+    sample = problem.sample(kappa)
+    unit = lax.stop_gradient(sample)
+    return (problem.root_weights * (problem.root_weights / unit) * (sample / unit) ** -1).sum()
 
 
-def _solve_roughly(problem: Problem, end: Progress, target: _Shift) -> _Shift:
-    """(∇²L)⁻¹ target, with enough curvature in cells of no weight to keep half of the digits."""
+def _solve_roughly(problem: Problem, end: SolverState, target: _Shift) -> _Shift:
+    """(∇²L)⁻¹ target, to about half of the digits, which iterative refinement then doubles.
+
+    Cells of no weight have almost no curvature, so a little is added to all.
+    """
     point, problem = end.point, problem.without_transients(end.point.at_root)
     least = float(jnp.finfo(point.kappa.dtype).eps) ** 0.5 * problem.variance(point.kappa)
-    metric = problem.slopes(point._replace(regrets=None), end.barriers + least * point.kappa)[2]
+    weights = end.barrier.weights + least * point.kappa
+    *_, inverse_hessian = problem.slopes(point._replace(reduced_costs=None), weights)
     residuals = jnp.concatenate(
         [(-target.cells / point.kappa)[..., None], problem.excesses], axis=2
     )
     imbalance = jnp.zeros_like(residuals[0]).at[:, 0].set(target.states)
     flows = flows_of(problem.pattern, problem.chains)
-    left, changes = flows.project(point.at_root, point.basins, metric, residuals, imbalance)
+    left, changes = flows.project(point, inverse_hessian, residuals, imbalance)
 
     def step(left: Array) -> Array:
-        return -metric.solve(left) / point.policy
+        return -inverse_hessian.times(left) / point.policy
 
-    repricing = target.limits
+    by_limit = target.limits
     if problem.limits is not None:
         spent = ((point.kappa * step(left[..., 0]))[..., None] * problem.excesses).sum(axis=(0, 1))
-        response = responses(metric, left)[:, 1:]
-        repricing = solve_pair(response, spent - target.limits, end.multipliers.limits > 0)
-    mix = jnp.append(1, repricing)
-    return _Shift(step(matmul(left, mix)), matmul(changes, mix), repricing)
+        response = responses(inverse_hessian, left)[:, 1:]
+        by_limit = solve_pair(response, spent - target.limits, end.multipliers.limits > 0)
+    mix = jnp.append(1, by_limit)
+    return _Shift(step(matmul(left, mix)), matmul(changes, mix), by_limit)

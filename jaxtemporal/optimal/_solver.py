@@ -1,13 +1,20 @@
-"""Minimise V(κ) = Σ w/κ over K by scaled projected gradient, and certify the minimum.
+"""Minimise V(κ) = Σ w/κ over K by a primal interior-point method.
 
-Weights span dozens of orders of magnitude and are often zero, so Euclidean steps stall. Here the
-gradient of V plus a fading barrier, −Σ b log κ, is projected in the metric of its Hessian. A long
-step moves the policy, whose occupancy is then recomputed: every iterate lies in K, tails too.
+The weights w span dozens of orders of magnitude and are often zero, so plain gradient steps stall.
+Instead, κ ≥ 0 is replaced by a logarithmic barrier, with a weight b for each cell:
 
-For any prices c ≥ 0 with total λ, Cauchy–Schwarz gives V* ≥ (Σ √(wc))² / λ, the certificate. If λ
-is negative, no κ meets the limits.
+    minimise  F(κ) = V(κ) − Σ b log κ   subject to K's equalities and the limits.
 
-Visits already made, `past`, turn V into Σ w/(past + κ), whose minimum is the best way to go on.
+Each step has five parts.
+
+1. Barrier. b shrinks in proportion to the duality gap, so that F tends to V.
+2. Newton direction. Let H be F's Hessian, and c the cells' prices under the Lagrange multipliers
+   (`_duality.py`). The direction is −H⁻¹(∇F + c), with the multipliers chosen so that it keeps the
+   equalities. This is the gradient, projected onto them in the metric of H (`_projection.py`).
+3. Dual bound. The same multipliers give a lower bound on the minimum, and so the duality gap.
+4. Line search. The step is applied to the policy, whose occupancy is then recomputed. Every iterate
+   therefore lies in K to a small relative error, even in states of probability 1e-100.
+5. Stopping. The gap must be within the tolerance, and the policy must have settled too.
 """
 
 import functools
@@ -16,35 +23,63 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from .._backend import matmul
-from .._base import ratio
-from ._constraints import blended, room, with_floor
-from ._pricing import overruns, reprice, responses
-from ._problem import Point, Problem
-from ._projection import Multipliers, flows_of, prices
+from ._constraints import blended, with_floor
+from ._duality import Multipliers, duality_gap, lower_bound, reprice, responses
+from ._problem import Iterate, Problem, Slopes, overruns
+from ._projection import flows_of
 
+# Hard models have needed up to 100 steps, and most need under ten.
 _MOST_STEPS = 150
-_MOST_HALVINGS = 16
-_MOST_STALLS = 5
-_MOST_UNCHECKED_STEPS = 5
+# A line search has stalled after so many halvings, and the solve gives up after so many stalls.
+_MOST_HALVINGS, _MOST_STALLS = 16, 5
 # A Newton step that changes no cell by more than this share is sure to descend.
-_TRUSTED_REACH = 0.3
-# The gap does not see the policy in rare states, so it gets up to this many more steps to settle.
+_SAFE_CHANGE = 0.3
+# Only the first steps may skip recomputing the occupancy, so that rounding cannot pile up.
+_MOST_UNCHECKED_STEPS = 5
+# The gap hardly depends on the policy in rare states, which gets this many more steps to settle.
 _MOST_REFINEMENTS = 12
 
 
-class Progress(NamedTuple):
-    point: Point
+class Barrier(NamedTuple):
+    """The term −Σ b log κ.
+
+    Attributes:
+        peaks: each state's greatest occupancy so far, in proportion to which b is shared out.
+        strength: the barrier parameter, Σ b as a share of V.
+        weights: b.
+    """
+
+    peaks: Float[Array, " S"]
+    strength: Float[Array, ""]
+    weights: Float[Array, "A S"]
+
+
+class SolverState(NamedTuple):
+    """What the solver carries from step to step, and returns.
+
+    Attributes:
+        point: the primal iterate.
+        multipliers: the dual iterate.
+        prices: each cell's price under these multipliers.
+        barrier: that of the last step.
+        bound: the best lower bound on V so far. It is infinite if the limits are infeasible.
+        gap: the relative duality gap.
+        unsettled: whether the policy may still be off by the tolerance, or a limit is exceeded.
+        steps: the number of steps taken.
+        stalls: those of them whose line search failed.
+        refinements: those of them that began with the gap within the tolerance.
+    """
+
+    point: Iterate
     multipliers: Multipliers
     prices: Float[Array, "A S"]
-    peak_shares: Float[Array, " S"]
-    strength: Float[Array, ""]
-    barriers: Float[Array, "A S"]
+    barrier: Barrier
     bound: Float[Array, ""]
     gap: Float[Array, ""]
-    unsettled: Array
+    unsettled: Bool[Array, ""]
     steps: Int[Array, ""]
     stalls: Int[Array, ""]
     refinements: Int[Array, ""]
@@ -52,182 +87,168 @@ class Progress(NamedTuple):
 
 def minimise(
     problem: Problem, tolerance: Array, policy: Array | None = None, most_steps: int | None = None
-) -> Progress:
-    """Step from a policy until the relative duality gap is within the tolerance, or none helps.
+) -> SolverState:
+    """Step from a policy until the relative duality gap is within the tolerance, or no step helps.
 
-    With a limit on its steps the solve is a rough one, and does not wait for the policy to settle.
+    Given `most_steps`, the solve is a rough one, and does not wait for the policy to settle.
     """
-    most_refinements = _MOST_REFINEMENTS if most_steps is None else 0
-    odds = _first_odds(problem) if policy is None else policy
-    point = problem.evaluate(odds, problem.root_weights)
-    problem = problem.without_transients(point.at_root)
-    chains, excesses = problem.chains, problem.excesses
-    flows = flows_of(problem.pattern, chains)
-    eps = float(jnp.finfo(chains.dtype).eps)
-    weighted = (problem.root_weights > 0).any(axis=0)
+    if policy is None:
+        # Aim at κ ∝ √w, the optimum if every κ were reachable, with a little of every arm.
+        by_state = problem.root_weights.sum(axis=0, keepdims=True)
+        policy = jnp.where(by_state > 0, problem.root_weights / by_state, 1)
+        policy += 1e-3 / len(policy)
+    point = problem.evaluate(policy, problem.root_weights)
+    solver = _InteriorPoint(problem.without_transients(point.at_root), tolerance, most_steps)
+    return lax.while_loop(solver.is_unfinished, solver.step, solver.init(point))
 
-    def step(now: Progress) -> Progress:
-        point, kappa = now.point, now.point.kappa
-        mass = kappa.sum(axis=0)
-        peak_shares = jnp.maximum(now.peak_shares, mass)
-        strength = jnp.maximum(jnp.minimum(now.strength, now.gap / 50), tolerance / 100)
-        terms = problem.terms(kappa)
-        unit = terms.sum() / (len(kappa) * peak_shares.sum())
-        barriers = strength * unit * peak_shares[None]
-        # A barrier is a bias, so it is faint in the end, and wherever a cell's weight holds it up.
-        faintest = tolerance / 100 * unit * jnp.where(weighted, mass, peak_shares)[None]
-        held_up = (terms > 10 * barriers) & (problem.limits is None)
-        barriers = jnp.where(held_up | (now.gap <= tolerance), faintest, barriers)
-        pull, push, metric = problem.slopes(point, barriers)
-        gradient = now.prices - blended(problem.floor, pull) - push
-        residuals = jnp.concatenate([gradient[..., None], excesses], axis=2)
-        balanced = jnp.zeros_like(residuals[0])
-        left, changes = flows.project(point.at_root, point.basins, metric, residuals, balanced)
-        repricing = now.multipliers.limits
-        if problem.limits is not None:
-            repricing = reprice(problem, kappa, repricing, responses(metric, left))
-        mix = jnp.append(1, repricing)
-        multipliers = now.multipliers.moved(point.at_root, matmul(changes, mix), repricing)
-        cost = prices(problem.pattern, chains, excesses, multipliers)
-        move = -metric.solve(matmul(left, mix))
 
-        growth = with_floor(problem.floor, move) * (metric.mass[None] / problem.evidence(kappa))
-        proofs = [cost]
-        if problem.limits is None and most_steps is None and cost.dtype == jnp.float32:
-            levelled = _levelled(multipliers, terms, point.visited[0])
-            proofs.append(prices(problem.pattern, chains, excesses, levelled))
-        bounds = (_lower_bound(problem, multipliers, c, pull * (1 - 2 * growth)) for c in proofs)
-        bound = functools.reduce(jnp.fmax, bounds, now.bound)
-        direction = move / point.policy
-        # A step that stays in K to rounding needs no elimination. Rounding must not pile up.
-        reach, moved = abs(direction).max(), kappa * (1 + direction)
-        imbalance = flows.imbalance(moved)
-        in_k = (abs(imbalance) <= 32 * eps * mass).all() & (now.steps < _MOST_UNCHECKED_STEPS)
-        last = (reach < eps**0.25) & (_duality_gap(problem, kappa, bound) <= tolerance)
-        trusted = last | (in_k & (reach < _TRUSTED_REACH))
-        point, stalled = _search_line(
-            problem, point, direction, barriers, multipliers.limits, trusted
-        )
-        gap = _duality_gap(problem, point.kappa, bound)
-        # Newton's error is the square of its step, and the barrier adds a bias.
-        error = abs(move) * jnp.minimum(abs(direction), 1)
-        error += abs(metric.solve(push - faintest / kappa))
-        overrun, _ = overruns(problem, point.kappa)
-        return Progress(
-            point,
-            multipliers,
-            cost,
-            peak_shares,
-            strength,
-            barriers,
-            bound,
-            gap,
-            unsettled=(point.visited & (error > tolerance / 4)).any() | (overrun > 0).any(),
-            steps=now.steps + 1,
-            stalls=now.stalls + jnp.int32(stalled),
-            refinements=now.refinements + jnp.int32(now.gap <= tolerance),
-        )
+class _InteriorPoint:
+    """The steps of one solve, and the arrays that are worked out once for all of them."""
 
-    def unfinished(now: Progress) -> Array:
-        wanted = (now.gap > tolerance) | (now.unsettled & (now.refinements < most_refinements))
-        able = (
-            (now.steps < (most_steps or _MOST_STEPS))
-            & (now.stalls < _MOST_STALLS)
-            & (now.bound < jnp.inf)
-        )
+    def __init__(self, problem: Problem, tolerance: Array, most_steps: int | None) -> None:
+        self.problem, self.tolerance = problem, tolerance
+        self.is_rough, self.most_steps = most_steps is not None, most_steps or _MOST_STEPS
+        self.chains, self.excesses = problem.chains, problem.excesses
+        self.flows = flows_of(problem.pattern, self.chains)
+        self.has_weight = (problem.root_weights > 0).any(axis=0)
+        self.eps = float(jnp.finfo(self.chains.dtype).eps)
+
+    def init(self, point: Iterate) -> SolverState:
+        """Start with one price for all cells, which is right if κ ∝ √w is reachable."""
+        total, zeros = self.problem.root_weights.sum() ** 2, jnp.zeros_like(point.at_root)
+        multipliers = Multipliers(total, zeros, jnp.zeros_like(self.excesses[0, 0]))
+        flat = jnp.full_like(point.kappa, total)
+        bound = lower_bound(self.problem, multipliers, flat, flat)
+        barrier = Barrier(zeros, jnp.full_like(total, 0.01), jnp.zeros_like(flat))
+        gap = duality_gap(self.problem, point.kappa, bound)
+        counts = jnp.int32(0), jnp.int32(0), jnp.int32(0)
+        return SolverState(point, multipliers, flat, barrier, bound, gap, jnp.bool_(True), *counts)
+
+    def is_unfinished(self, now: SolverState) -> Array:
+        most_refinements = 0 if self.is_rough else _MOST_REFINEMENTS
+        wanted = (now.gap > self.tolerance) | (now.unsettled & (now.refinements < most_refinements))
+        able = (now.steps < self.most_steps) & (now.stalls < _MOST_STALLS) & (now.bound < jnp.inf)
         return wanted & able
 
-    # The first point is optimal if one price serves all cells.
-    total, zeros = problem.root_weights.sum() ** 2, jnp.zeros_like(point.at_root)
-    multipliers = Multipliers(total, zeros, jnp.zeros_like(excesses[0, 0]))
-    flat = jnp.full_like(point.kappa, total)
-    bound = _lower_bound(problem, multipliers, flat, flat)
-    start = Progress(
-        point,
-        multipliers,
-        flat,
-        peak_shares=zeros,
-        strength=jnp.full_like(total, 0.01),
-        barriers=jnp.zeros_like(flat),
-        bound=bound,
-        gap=_duality_gap(problem, point.kappa, bound),
-        unsettled=jnp.bool_(True),
-        steps=jnp.int32(0),
-        stalls=jnp.int32(0),
-        refinements=jnp.int32(0),
-    )
-    return lax.while_loop(unfinished, step, start)
+    def step(self, now: SolverState) -> SolverState:
+        problem, kappa = self.problem, now.point.kappa
+        mass, terms = kappa.sum(axis=0), problem.terms(kappa)
+        barrier, final_weights = self._shrink_barrier(now, mass, terms)
+        slopes = problem.slopes(now.point, barrier.weights)
+        multipliers, prices, move = self._newton_direction(now, slopes)
+        bound = self._dual_bound(now, multipliers, prices, slopes, move, terms)
 
+        direction = move / now.point.policy
+        safe = self._is_safe(now, direction, mass, bound)
+        point, stalled = self._line_search(now.point, direction, barrier, multipliers, safe)
+        gap = duality_gap(problem, point.kappa, bound)
 
-def _levelled(multipliers: Multipliers, terms: Float[Array, "A S"], visited: Array) -> Multipliers:
-    """With v made level beyond the states that matter. Any v gives a true bound.
+        # The policy's error: Newton's is the square of its step, and the barrier adds a bias.
+        error = abs(move) * jnp.minimum(abs(direction), 1)
+        error += abs(slopes.inverse_hessian.times(slopes.of_barrier - final_weights / kappa))
+        overrun, _ = overruns(problem, point.kappa)
+        unsettled = (point.visited & (error > self.tolerance / 4)).any() | (overrun > 0).any()
+        refined = now.gap <= self.tolerance
+        counts = (
+            now.steps + 1,
+            now.stalls + jnp.int32(stalled),
+            now.refinements + jnp.int32(refined),
+        )
+        return SolverState(point, multipliers, prices, barrier, bound, gap, unsettled, *counts)
 
-    In a long tail v is so great that float32 loses its differences, and with them the certificate.
-    """
-    matters = terms.sum(axis=0) > jnp.finfo(terms.dtype).eps / 1000 * terms.max()
-    highest = jnp.where(matters, multipliers.flows, -jnp.inf).max()
-    flows = jnp.where(visited, jnp.minimum(multipliers.flows, highest), highest)
-    return multipliers._replace(flows=flows)
+    def _shrink_barrier(self, now: SolverState, mass: Array, terms: Array) -> tuple[Barrier, Array]:
+        """The next barrier, and the final weights, which bias V by 1% of the tolerance."""
+        peaks = jnp.maximum(now.barrier.peaks, mass)
+        strength = jnp.minimum(now.barrier.strength, now.gap / 50)
+        strength = jnp.maximum(strength, self.tolerance / 100)
+        unit = terms.sum() / (len(terms) * peaks.sum())
+        weights = strength * unit * peaks[None]
+        final = self.tolerance / 100 * unit * jnp.where(self.has_weight, mass, peaks)[None]
+        # A cell whose own w/κ keeps it away from zero gets its final weight at once.
+        needless = (terms > 10 * weights) & (self.problem.limits is None)
+        weights = jnp.where(needless | (now.gap <= self.tolerance), final, weights)
+        return Barrier(peaks, strength, weights), final
 
+    def _newton_direction(
+        self, now: SolverState, slopes: Slopes
+    ) -> tuple[Multipliers, Array, Array]:
+        """New multipliers, their prices, and the change in κ as a share of each state's mass.
 
-def _lower_bound(problem: Problem, multipliers: Multipliers, cost: Array, pull: Array) -> Array:
-    """The certificate. With a floor, the true cells' prices are `pull`, cut down to fit `cost`."""
-    shortfall = jnp.maximum(-cost.min(), 0)
-    worth = cost = cost + shortfall
-    if (floor := problem.floor) is not None:
-        worth = jnp.fmin(jnp.maximum(pull, 0), cost / (floor + room(floor)))
-        spent = blended(floor, worth)
-        fit = jnp.where(spent > 0, cost / spent, jnp.inf).min(axis=0, keepdims=True)
-        worth = jnp.where(worth > 0, worth * fit, 0)
-    # A cell that has had enough already is worth less than its price.
-    worth = jnp.fmin(worth, (problem.root_weights / problem.past) ** 2)
-    budget = multipliers.total + shortfall + (worth * problem.past).sum()
-    bound = (problem.root_weights * jnp.sqrt(worth)).sum() ** 2 / budget
-    return bound if floor is None else jnp.where(budget < 0, jnp.inf, bound)
+        The projection is linear, so each limit's costs are projected beside the gradient, and are
+        mixed in once the change in that limit's multiplier is known.
+        """
+        problem, point, inverse_hessian = self.problem, now.point, slopes.inverse_hessian
+        gradient = now.prices - blended(problem.floor, slopes.of_variance) - slopes.of_barrier
+        residuals = jnp.concatenate([gradient[..., None], self.excesses], axis=2)
+        balanced = jnp.zeros_like(residuals[0])
+        left, changes = self.flows.project(point, inverse_hessian, residuals, balanced)
+        by_limit = now.multipliers.limits
+        if problem.limits is not None:
+            by_limit = reprice(problem, point.kappa, by_limit, responses(inverse_hessian, left))
+        mix = jnp.append(1, by_limit)
+        multipliers = now.multipliers.moved(point.at_root, matmul(changes, mix), by_limit)
+        prices = multipliers.prices(problem.pattern, self.chains, self.excesses)
+        return multipliers, prices, -inverse_hessian.times(matmul(left, mix))
 
+    def _dual_bound(
+        self,
+        now: SolverState,
+        multipliers: Multipliers,
+        prices: Array,
+        slopes: Slopes,
+        move: Array,
+        terms: Array,
+    ) -> Array:
+        """The best of the bound so far and those that the new multipliers give."""
+        problem, point, mass = self.problem, now.point, slopes.inverse_hessian.mass
+        growth = with_floor(problem.floor, move) * (mass[None] / problem.sample(point.kappa))
+        candidates = [prices]
+        if problem.limits is None and not self.is_rough and prices.dtype == jnp.float32:
+            clipped = multipliers.clipped(terms, point.visited[0])
+            candidates.append(clipped.prices(problem.pattern, self.chains, self.excesses))
+        # The last argument is w/κ² after the step, to first order.
+        bounds = (
+            lower_bound(problem, multipliers, each, slopes.of_variance * (1 - 2 * growth))
+            for each in candidates
+        )
+        return functools.reduce(jnp.fmax, bounds, now.bound)
 
-def _duality_gap(problem: Problem, kappa: Array, bound: Array) -> Array:
-    """The share by which V is off its bound, or a limit is overrun."""
-    gap = abs(1 - bound / problem.variance(kappa))
-    overrun = ratio(*overruns(problem, kappa)).max(initial=4 * jnp.finfo(gap.dtype).eps)
-    return jnp.maximum(gap, overrun)
+    def _is_safe(self, now: SolverState, direction: Array, mass: Array, bound: Array) -> Array:
+        """Whether to take the full step in κ, which saves solving the chain.
 
+        That is so if it is short and stays in K to rounding, or if it is a tiny, final one.
+        """
+        kappa, longest = now.point.kappa, abs(direction).max()
+        imbalance = self.flows.imbalance(kappa * (1 + direction))
+        in_k = (abs(imbalance) <= 32 * self.eps * mass).all() & (now.steps < _MOST_UNCHECKED_STEPS)
+        tiny = longest < self.eps**0.25
+        final = tiny & (duality_gap(self.problem, kappa, bound) <= self.tolerance)
+        return final | (in_k & (longest < _SAFE_CHANGE))
 
-def _first_odds(problem: Problem) -> Float[Array, "A S"]:
-    """Aim at κ ∝ √w, the optimum if every κ were reachable."""
-    target = problem.root_weights
-    by_state = target.sum(axis=0, keepdims=True)
-    return jnp.where(by_state > 0, target / by_state, 1) + 1e-3 / len(target)
+    def _line_search(
+        self, point: Iterate, direction: Array, barrier: Barrier, duals: Multipliers, safe: Array
+    ) -> tuple[Iterate, Array]:
+        """Halve the step until the Lagrangian does not rise. Also says whether that failed."""
+        problem, charges = self.problem, matmul(self.problem.excesses, duals.limits)
+        variance = problem.variance(point.kappa)
+        ceiling = variance + 16 * self.eps * (variance + (abs(charges) * point.kappa).sum())
 
+        def attempt(carry: tuple[Iterate, Array, Array]) -> tuple[Iterate, Array, Array]:
+            _, length, _ = carry
+            change = length * direction
+            # Below −1/2 the factor 1 + change is continued smoothly by one that stays positive.
+            factor = jnp.where(change < -0.5, jnp.maximum(-0.25 / change, 0.05), 1 + change)
+            trial = problem.evaluate(point.policy * factor, point.kappa, charges)
+            # How far the Lagrangian's other terms fall: the barrier's and the limits'.
+            fall = barrier.weights * jnp.log(trial.kappa / point.kappa)
+            fall -= charges * (trial.kappa - point.kappa)
+            return trial, length / 2, ~(problem.variance(trial.kappa) - fall.sum() <= ceiling)
 
-def _search_line(
-    problem: Problem,
-    point: Point,
-    direction: Array,
-    barriers: Array,
-    limit_prices: Array,
-    trusted: Array,
-) -> tuple[Point, Array]:
-    """Halve the step until the Lagrangian does not rise. Also says whether that failed."""
-    eps = float(jnp.finfo(direction.dtype).eps)
-    charges = matmul(problem.excesses, limit_prices)
-    variance = problem.variance(point.kappa)
-    ceiling = variance + 16 * eps * (variance + (abs(charges) * point.kappa).sum())
+        def goes_on(carry: tuple[Iterate, Array, Array]) -> Array:
+            _, length, rose = carry
+            return rose & (length >= 2.0**-_MOST_HALVINGS)
 
-    def attempt(carry: tuple[Point, Array, Array]) -> tuple[Point, Array, Array]:
-        _, length, _ = carry
-        change = length * direction
-        # A long step towards zero is bent, to keep the probability positive.
-        factor = jnp.where(change < -0.5, jnp.maximum(-0.25 / change, 0.05), 1 + change)
-        trial = problem.evaluate(point.policy * factor, point.kappa, charges)
-        relief = barriers * jnp.log(trial.kappa / point.kappa)
-        relief -= charges * (trial.kappa - point.kappa)
-        return trial, length / 2, ~(problem.variance(trial.kappa) - relief.sum() <= ceiling)
-
-    def goes_on(carry: tuple[Point, Array, Array]) -> Array:
-        return carry[2] & (carry[1] >= 2.0**-_MOST_HALVINGS)
-
-    start = point.scaled(1 + direction), jnp.ones_like(ceiling), ~trusted
-    trial, _, rose = lax.while_loop(goes_on, attempt, start)
-    lost = jnp.isnan(trial.kappa).any()
-    return jax.tree.map(lambda old, new: jnp.where(lost, old, new), point, trial), rose
+        start = point.scaled(1 + direction), jnp.ones_like(ceiling), ~safe
+        trial, _, rose = lax.while_loop(goes_on, attempt, start)
+        failed = jnp.isnan(trial.kappa).any()
+        return jax.tree.map(lambda old, new: jnp.where(failed, old, new), point, trial), rose

@@ -1,16 +1,26 @@
-"""Where a design spends its time, and the variance that this leaves the MLE."""
+"""Where a design spends its time, and the variance that this leaves the MLE.
 
+To first order, the MLE's error in arm a's gain is Σ π(a,x) times the mean, over the visits to the
+cell (a,x), of R + g(X′) − g(x) − α. These terms are martingale differences of variance σ²(a,x). A
+design with occupancy κ makes n κ(a,x) such visits, so
+
+    n · Var(MLE) → V(κ) = Σ w(a,x) / κ(a,x),    with weights w = π² σ².
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+import numpy.typing as npt
+from jaxtyping import Array, Float
 
 from .._backend import add_up, is_eager, jit_solver
 from .._base import (
     Status,
     as_numbers,
+    check_shape,
     first_failure,
     has_failed,
     nan_on_failure,
@@ -36,43 +46,68 @@ from ..markov import (
 )
 
 
-def occupancy(model: Model, probabilities: ArrayLike) -> Float[Array, "A S"]:
-    """κ(a,x), the long-run share of steps that run arm a in state x.
+def occupancy(model: Model, probabilities: npt.ArrayLike) -> Float[Array, "A S"]:
+    """The long-run share of steps that run each arm in each state, under a Markov design.
+
+        κ(a,x) = p(a,x) ρ(x),
+
+    where ρ is the stationary law of the chain that draws its arm from p at every step.
 
     Args:
         model: the system.
-        probabilities: shape (A, S): the chance of each arm in each state. Columns sum to 1.
+        probabilities: p, each arm's probability in each state, of shape (A, S). Columns sum to 1.
+
+    Returns:
+        κ, of shape (A, S), which sums to 1.
+
+    Raises:
+        ValueError: if p is invalid, or its chain has several recurrent classes. Under a transform
+            the result is NaN.
+
+    Examples:
+        >>> import jaxtemporal as jt
+        >>> kappa = jt.occupancy(jt.models.queue(10), np.full((2, 10), 0.5))
+        >>> print(f"{kappa[1].sum():.3f} {kappa[:, 0].sum():.3f}")
+        0.500 0.242
     """
-    check_model(model)
-    policy = as_policy(probabilities, model)
-    kappa, status = _occupancy(model, policy)
-    _explain_failure(status, model, policy)
-    return kappa
+    return _under_policy(_occupancy, model, probabilities)
 
 
-def asymptotic_variance(model: Model, probabilities: ArrayLike) -> Float[Array, ""]:
-    """The limit of n · Var(MLE) under a Markov design: Σ π(a,x)² σ²(a,x) / κ(a,x).
+def asymptotic_variance(model: Model, probabilities: npt.ArrayLike) -> Float[Array, ""]:
+    """The limit of n times the variance of the MLE of the effect, under a Markov design.
 
-    With more than two arms it is the sum over the effects against arm 0. The arguments are those
-    of `occupancy`.
+        V = Σ π(a,x)² σ²(a,x) / κ(a,x),
 
-    >>> from jaxtemporal import models
-    >>> print(f"{asymptotic_variance(models.queue(10), np.full((2, 10), 0.5)):.1f}")
-    1082.6
+    where π and σ² are each arm's stationary law and step variance, and κ is the `occupancy`.
+
+    Args:
+        model: the system.
+        probabilities: each arm's probability in each state, of shape (A, S). Columns sum to 1.
+
+    Returns:
+        V. With more than two arms it is the sum over the effects against arm 0.
+
+    Raises:
+        ValueError: as for `occupancy`, or if the design never visits a cell that the effect needs.
+
+    References:
+        Glynn, Johari and Rasouli, "Adaptive Experimental Design with Temporal Interference: A
+        Maximum Likelihood Approach", NeurIPS 2020.
+
+    Examples:
+        >>> import jaxtemporal as jt
+        >>> print(f"{jt.asymptotic_variance(jt.models.queue(10), np.full((2, 10), 0.5)):.1f}")
+        1082.6
     """
-    check_model(model)
-    policy = as_policy(probabilities, model)
-    variance, status = _asymptotic_variance(model, policy)
-    _explain_failure(status, model, policy)
-    return variance
+    return _under_policy(_asymptotic_variance, model, probabilities)
 
 
-def as_policy(probabilities: Any, model: System | None = None) -> Float[Array, "A S"]:
-    """Check a table of each arm's chance in each state, against a model if one is given."""
+def as_policy(probabilities: npt.ArrayLike, model: System | None = None) -> Float[Array, "A S"]:
+    """Check a table of each arm's probability in each state, against a model if one is given."""
     policy = as_numbers(probabilities, "probabilities")
     expected = "(arms, states)" if model is None else (model.num_arms, model.num_states)
-    if policy.ndim != 2 or policy.size == 0 or (model is not None and policy.shape != expected):
-        raise ValueError(f"probabilities must have shape {expected}, not {policy.shape}.")
+    shape = (None, None) if isinstance(expected, str) else expected
+    check_shape(policy, [shape] if policy.size else [], f"probabilities must have shape {expected}")
     if is_eager(policy):
         check_distributions(np.asarray(policy).T, lambda index: f"the arms in state {index[0]}")
     return jnp.array(policy, float if model is None else model.dtype)
@@ -94,17 +129,13 @@ def markov_occupancy(pattern: Pattern, transitions: Array, policy: Array) -> tup
     return policy * chain.stationary[None], chain.status
 
 
-def step_variances(arms: PoissonSolution) -> Float[Array, "A S"]:
-    """Each cell's σ², counted once for each effect that it enters: the control enters all."""
-    return arms.step_variance.at[0].multiply(len(arms.gain) - 1)
-
-
 def root_weights(arms: PoissonSolution) -> tuple[Float[Array, "A S"], Float[Array, ""]]:
     """Each cell's √w = πσ as a share of the largest, and that largest."""
-    variances = step_variances(arms)
-    # A weight of zero is held fixed, since its root has no derivative.
-    silent = variances == 0
-    roots = arms.stationary * jnp.where(silent, 0, jnp.sqrt(jnp.where(silent, 1, variances)))
+    # The control enters every effect, so its σ² counts once for each.
+    variances = arms.step_variance.at[0].multiply(len(arms.gain) - 1)
+    # A weight of zero is held fixed, since its square root has no derivative.
+    noiseless = variances == 0
+    roots = arms.stationary * jnp.where(noiseless, 0, jnp.sqrt(jnp.where(noiseless, 1, variances)))
     unit = jax.lax.stop_gradient(roots.max())
     # Without any noise every design is exact; plan as if all cells were equally noisy.
     return jnp.where(unit > 0, ratio(roots, unit), arms.stationary), unit
@@ -143,7 +174,7 @@ def check_reach(model: Model, policy: Array, needed: np.ndarray) -> None:
 
 def _possible_moves(model: Model, policy: Array) -> Any:
     possible = (np.asarray(policy)[..., None] > 0) & (np.asarray(model.transitions) > 0)
-    return model.pattern.possible_moves(possible.any(axis=0))
+    return model.pattern.possible_moves(np.asarray(possible.any(axis=0)))
 
 
 @jit_solver
@@ -169,12 +200,17 @@ def _asymptotic_variance(model: Model, policy: Array) -> tuple[Array, Array]:
     return nan_on_failure(status, variance), status
 
 
-def _explain_failure(status: Array, model: Model, policy: Array) -> None:
-    if not has_failed(status):
-        return
-    check_one_class(_possible_moves(model, policy), "the chain that this design runs")
-    if status == Status.NOT_IDENTIFIED:
-        arms, _ = jit_solver(solve_arms)(model)
-        check_reach(model, policy, np.asarray(arms.stationary * arms.step_variance > 0))
-        status = jnp.asarray(Status.IMPRECISE.value)
-    raise_on_failure(status, "The design")
+def _under_policy(compute: Callable, model: Model, probabilities: npt.ArrayLike) -> Array:
+    """Check the arguments, compute a value and a status, and name the cause of a failure."""
+    check_model(model)
+    policy = as_policy(probabilities, model)
+    value, status = compute(model, policy)
+    if has_failed(status):
+        check_one_class(_possible_moves(model, policy), "the chain that this design runs")
+        if status == Status.NOT_IDENTIFIED:
+            arms, _ = jit_solver(solve_arms)(model)
+            check_reach(model, policy, np.asarray(arms.stationary * arms.step_variance > 0))
+            # The design reaches every cell, so an occupancy must have underflowed.
+            status = jnp.asarray(Status.IMPRECISE.value)
+        raise_on_failure(status, "The design")
+    return value

@@ -14,7 +14,7 @@ import jaxtemporal as jt
 from jaxtemporal.designs import Bernoulli, Online
 from jaxtemporal.live import _snapshot
 from jaxtemporal.live._estimate import live_estimate
-from jaxtemporal.markov._block import Block
+from jaxtemporal.markov import Block
 
 # Every experiment that refits has this many states, so that all share one compilation.
 STATES = 10

@@ -1,7 +1,11 @@
-"""Solvers for large sparse chains: a band, fronts or iteration, as the pattern allows."""
+"""Large sparse chains: building their patterns, and solving them by elimination or iteration."""
 
-from ._building import (
+from ._construction import (
+    ArrayOrSparse,
+    Core,
+    SparseMatrix,
     by_state_or_edge,
+    core_around,
     from_moves,
     from_phases,
     from_scipy,
@@ -9,7 +13,5 @@ from ._building import (
     holds_scipy,
     is_scipy,
 )
-from ._core import Core, core_around
-from ._factored import factor
-from ._iterated import iterate
-from ._method import Elimination, choose, for_chains
+from ._factored import Elimination, chain_elimination, choose_elimination, solve_by_elimination
+from ._iterated import solve_by_iteration

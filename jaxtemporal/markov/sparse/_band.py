@@ -1,6 +1,7 @@
-"""Elimination one state at a time, for states in a line whose moves are short.
+"""Banded LU factorisation of I − Q, for states in a line along which all moves are short.
 
-Each loop's body is so small that XLA compiles the whole loop into one kernel.
+With bandwidth b, eliminating a state changes only the b × b entries among the next b states. A scan
+carries that window along the line. Its body is so small that XLA compiles the loop into one kernel.
 """
 
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from ..._base import ratio
 
 
 class _Factors(NamedTuple):
-    """For each state in line: one over its pivot, and its row and column over that pivot."""
+    """For each state in the line: 1 / pivot, and its row and column divided by the pivot."""
 
     stay: Float[Array, " S"]
     row: Float[Array, "S b"]
@@ -23,7 +24,10 @@ class _Factors(NamedTuple):
 
 
 class Band:
-    """An `Elimination`. Its entries are stored with the later of their two states."""
+    """An `Elimination`, given each state's `position` in the line and the bandwidth.
+
+    Each entry is stored with the later of its two states, which brings it into the window.
+    """
 
     def __init__(
         self, position: np.ndarray, sources: np.ndarray, targets: np.ndarray, width: int
@@ -77,7 +81,7 @@ class Band:
         return look_up(found, constant(self._position))
 
     def guess_mode(self, moves: Array, successors: Array) -> Int[Array, ""]:
-        """The top of the hill that the chain's drift climbs."""
+        """The state where the sum of the drifts along the line peaks, as log π roughly does."""
         position, order = constant(self._position), constant(self._order)
         strides = (look_up(position, successors) - position[:, None]).astype(moves.dtype)
         drift = ratio(row_sums(moves * strides), row_sums(moves * abs(strides)))

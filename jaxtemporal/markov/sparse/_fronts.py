@@ -1,8 +1,13 @@
-"""Elimination a piece at a time, by dense products, for any graph with small separators.
+"""The numerical part of a multifrontal factorisation of I − Q, for a graph with small separators.
 
-A piece's rows become the expected visits within it, and the chances of leaving it for each state of
-its boundary. Its columns become the visits that each state of the boundary leads to. Paths through
-the piece are added to the boundary's own entries. Each stage is one loop over its tiles.
+`_dissection.py` cuts the states into pieces. Write Q's entries among a piece and its boundary as
+
+    [ within   outwards ]
+    [ columns  among    ].
+
+Eliminating the piece takes a few dense products. With visits = (I − within)⁻¹, its rows become
+[visits, visits · outwards], and its columns become columns · visits. The paths through the piece,
+columns · visits · outwards, are added to `among`. Each stage is one loop over its tiles.
 """
 
 import functools
@@ -17,9 +22,9 @@ from jaxtyping import Array, Float, Int
 
 from ..._backend import add_at, constant, look_up, matmul
 from .._elimination import visits_before_exit
-from ._dissection import Piece
-from ._storage import Stage, Storage
+from ._dissection import Piece, Stage, Storage
 
+# The length of the walk that looks for a first root. A poor one only costs another elimination.
 _SCOUTING_STEPS = 4096
 
 
@@ -54,11 +59,11 @@ class Fronts:
         return look_up(values, constant(self._storage.position))
 
     def guess_mode(self, moves: Array, successors: Array) -> Int[Array, ""]:
-        """Where a short walk ends. Evenly spread numbers keep it closer than random ones would."""
+        """Where a short walk ends. Quasi-random draws keep it nearer the mode than random ones."""
 
         def walk(state: Array, level: Array) -> tuple[Array, None]:
-            chances = jnp.cumsum(look_up(moves, state))
-            return look_up(successors, (state, (chances < level * chances[-1]).sum())), None
+            cumulative = jnp.cumsum(look_up(moves, state))
+            return look_up(successors, (state, (cumulative < level * cumulative[-1]).sum())), None
 
         levels = (np.arange(1, _SCOUTING_STEPS + 1) * (math.sqrt(5) - 1) / 2 % 1).astype(
             moves.dtype
@@ -73,7 +78,7 @@ class Fronts:
 class _Tile:
     """One tile's parts of the factors, and of an array by state."""
 
-    def __init__(self, stage: Stage, index: Any, boundary: Int[Any, "W q"]) -> None:
+    def __init__(self, stage: Stage, index: Array | int, boundary: Int[Array, "W q"]) -> None:
         (together, reach), size = boundary.shape, stage.states
         self._stage, self._index, self.boundary, self.size = stage, index, boundary, size
         self.own, self.rows, self.columns = (
@@ -94,7 +99,9 @@ class _Tile:
 
 
 class _Part:
-    def __init__(self, start: Array, shape: tuple[int, ...]) -> None:
+    """Consecutive entries of a flat array, read and written in a given shape."""
+
+    def __init__(self, start: Array | int, shape: tuple[int, ...]) -> None:
         self._start, self._shape = start, shape
 
     def read(self, array: Array) -> Array:
@@ -132,7 +139,7 @@ def _eliminate(starts: Array, carry: tuple, tile: _Tile, which: Array, ranks: Ar
     entries = tile.columns.write(tile.rows.write(entries, rows), inwards)
     places = _places(look_up(starts, tile.boundary), which, ranks, len(entries))
     entries = add_at(entries, places.ravel(), through.ravel())
-    # Were a tile read at the start of its own turn, XLA would copy all the entries.
+    # The next tile is read here. Reading it at the start of its turn makes XLA copy `entries`.
     return entries, exits, jnp.maximum(longest, abs(visits).max()), tile.following().blocks(entries)
 
 
@@ -148,6 +155,7 @@ def _places(starts: Array, which: Array, ranks: Array, nowhere: int) -> Int[Arra
     )
 
 
+# Forward substitution pushes a tile's values to its boundary, and back substitution pulls them in.
 def _push_columns(factors: Array, values: Float[Array, "states K"], tile: _Tile) -> Array:
     return add_at(values, tile.boundary, matmul(tile.columns.read(factors), tile.own.read(values)))
 

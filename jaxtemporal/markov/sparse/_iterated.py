@@ -1,7 +1,10 @@
-"""A sparse chain with no small separators, solved by iteration.
+"""A sparse chain with no small separators, solved by a Krylov method (BiCGSTAB).
 
-Such a chain nearly always mixes quickly. Then A = I − P + 1uᵀ, for any law u, is well conditioned;
-π solves πA = u, and A⁻¹ solves Poisson's equation. A chance below the mean one's rounding is lost.
+Such a chain nearly always mixes quickly. Then A = I − P + 1uᵀ is well conditioned for any law u.
+The stationary law solves πA = u, and A⁻¹(r − α) solves Poisson's equation.
+
+Errors here are absolute, where an elimination's are relative, so stationary probabilities below the
+rounding error of 1/S are set to zero.
 """
 
 import functools
@@ -18,6 +21,7 @@ from ..._base import Status, ratio, require
 from .._chain import ACCURACY, Chain
 from .._pattern import Sparse
 
+# BiCGSTAB's own residual drifts from the true one, so it runs in rounds, each started afresh.
 _MOST_ROUNDS, _STEPS_A_ROUND = 8, 500
 # A residual of this many roundings is as small as it will get.
 _ROUNDINGS = 8
@@ -26,7 +30,10 @@ Operator = Callable[[Array], Array]
 
 
 class Iterated(Chain):
-    """`growth` estimates the norm of A⁻¹."""
+    """A sparse chain that is solved anew for each right-hand side.
+
+    `hubs` is the u of solves from the left, and `growth` estimates the norm of A⁻¹.
+    """
 
     pattern: Sparse
     transitions: Float[Array, "S D"]
@@ -53,7 +60,8 @@ class Iterated(Chain):
         return self.potential(excess), jnp.full_like(sizes, error)
 
 
-def iterate(pattern: Sparse, transitions: Array) -> Iterated:
+def solve_by_iteration(pattern: Sparse, transitions: Array) -> Iterated:
+    """Find the stationary law, and whether A is well enough conditioned to trust."""
     hubs = _hubs(pattern, transitions)
     law = _solve_from_left(pattern, transitions, hubs, hubs)
     law = jnp.where(law < _resolution(law), 0, law)
@@ -62,7 +70,7 @@ def iterate(pattern: Sparse, transitions: Array) -> Iterated:
     def amplify(_: Array, probe: Array) -> Array:
         return _refine(operator, probe / abs(probe).max(), jnp.max)
 
-    # The first solve turns noise towards the slowest mode, and the second measures that.
+    # Two steps of inverse iteration estimate the norm of A⁻¹.
     growth = abs(lax.fori_loop(0, 2, amplify, _noise(law))).max()
     sound = jnp.isfinite(law.sum()) & (jnp.finfo(law.dtype).eps * growth <= ACCURACY)
     status = require(sound, Status.NOT_CONVERGED)
@@ -86,13 +94,20 @@ def _solve_from_left(pattern: Sparse, transitions: Array, hubs: Array, target: A
 
 
 def _hubs(pattern: Sparse, transitions: Array) -> Array:
-    """u, with a mean of one. It puts back what rounding loses, which is mostly where moves meet."""
+    """u, scaled to a mean of one.
+
+    The term 1uᵀ puts back the mass that rounding loses. Most is lost in the long sums into states
+    that many others lead to, so u is concentrated there.
+    """
     weights = lax.stop_gradient(pattern.inflow(transitions)) ** 2
     return weights / weights.mean()
 
 
 def _solve(operator: Operator, target: Array, *norms: Operator) -> Array:
-    """A law's errors add up, and a potential's do not, so the transpose has a norm of its own."""
+    """A differentiable solve, with one norm for its residual and one for its transpose's.
+
+    The errors of a law add up, so it takes the mean. A potential takes the maximum.
+    """
     solvers = (functools.partial(_refine, norm=norm) for norm in norms)
     return lax.custom_linear_solve(operator, target, *solvers)
 
@@ -104,7 +119,7 @@ def _refine(operator: Operator, target: Array, norm: Operator) -> Array:
     def improve(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         found, residual, rounds = carry
         unit = abs(residual).max()
-        # From zero, a target with few entries would break the method down.
+        # Started from zero, BiCGSTAB breaks down on a target with few non-zero entries.
         start = _noise(target) / len(target)
         step, _ = bicgstab(
             operator, residual / unit, start, tol=eps**0.5 / 4, maxiter=_STEPS_A_ROUND
@@ -120,10 +135,10 @@ def _refine(operator: Operator, target: Array, norm: Operator) -> Array:
         improve,
         (jnp.zeros_like(target), target, jnp.int32(0)),
     )
-    # The sum into a state that thousands lead to has more roundings than that.
+    # A looser test than the loop's, since a state that thousands lead to sums as many roundings.
     return jnp.where(error(found, residual) <= eps**-0.3, found, jnp.nan)
 
 
 def _noise(like: Array) -> Array:
-    """Numbers that follow no order of the states. Their seed cannot change an answer."""
+    """A fixed pseudo-random vector, as a starting point that favours no state."""
     return constant(np.random.default_rng(0).standard_normal(len(like)).astype(like.dtype))

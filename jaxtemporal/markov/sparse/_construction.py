@@ -1,29 +1,50 @@
-"""From tables of successors, SciPy matrices and phases to one pattern, and values by edge on it."""
+"""Building sparse patterns, on the host.
+
+They come from a list of moves, a table of successors, SciPy's matrices or the phases of a period.
+A `Core` is the pattern among the few states of a large model that some runs have visited.
+"""
 
 import functools
 import sys
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeGuard
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Int
+import numpy.typing as npt
+from jaxtyping import Array, Bool, Int
 
-from ..._backend import is_eager
-from ..._base import as_numbers
-from .._pattern import Sparse, quick_hash
-from .._validation import check_size
+from ..._backend import exclusive, is_eager
+from ..._base import as_numbers, check_shape
+from .._pattern import Graph, Sparse, quick_hash
+from .._validation import check_by_state_or_move, check_size
+
+# Each new core is compiled anew, so cores are made to be reused. One has at least this many states,
+_FEWEST_STATES = 256
+# and this many times those that are needed. It serves again until it is so many times too large.
+_ROOM, _MOST_WASTE = 1.25, 4
+# The number of graphs, and of cores for each, that are remembered.
+_MOST_KEPT = 8
 
 
-class Placed(NamedTuple):
-    """A pattern, and the slot in it of each entry that it was built from."""
+class SparseMatrix(Protocol):
+    """One of SciPy's sparse arrays or matrices. Naming their classes would load SciPy."""
 
-    pattern: Sparse
-    slots: Int[np.ndarray, " entries"]
+    shape: tuple[int, ...]
+
+    def toarray(self) -> np.ndarray: ...
 
 
-def from_moves(states: int, sources: np.ndarray, targets: np.ndarray, repeat: Any = 0) -> Placed:
-    """Equal moves share a slot, if their `repeat` is equal too. Spare slots stay put."""
+ArrayOrSparse = npt.ArrayLike | SparseMatrix
+
+
+def from_moves(
+    states: int, sources: np.ndarray, targets: np.ndarray, repeat: np.ndarray | int = 0
+) -> tuple[Sparse, Int[np.ndarray, " moves"]]:
+    """The pattern of these moves, and the slot of each.
+
+    Equal moves share a slot if their `repeat` is equal too. Spare slots lead to their own state.
+    """
     repeats = int(np.max(repeat, initial=0)) + 1
     keys = (sources.astype(np.int64) * states + targets) * repeats + repeat
     distinct, which = np.unique(keys, return_inverse=True)
@@ -33,10 +54,10 @@ def from_moves(states: int, sources: np.ndarray, targets: np.ndarray, repeat: An
     check_size(2, states, width)
     successors = np.arange(states, dtype=np.int32)[:, None].repeat(width, axis=1)
     successors[rows, slots] = columns
-    return Placed(Sparse.of(successors), slots[which.ravel()])
+    return Sparse.of(successors), slots[which.ravel()]
 
 
-def from_successors(successors: Any, shape: tuple[int, ...]) -> tuple[Sparse, Any]:
+def from_successors(successors: npt.ArrayLike, shape: tuple[int, ...]) -> tuple[Sparse, Callable]:
     """The pattern that all arms share, and a function that puts their values by edge onto it."""
     table = _checked_successors(successors, shape)
     if (table == table[0]).all():
@@ -50,7 +71,7 @@ def from_successors(successors: Any, shape: tuple[int, ...]) -> tuple[Sparse, An
     arms, states, _ = np.indices(shape)
     pattern, slots = from_moves(shape[1], states.ravel(), table.ravel(), repeat.ravel())
 
-    def place(values: Any) -> Any:
+    def place(values: Array) -> Array | np.ndarray:
         if values.shape != shape:
             return values
         placed = np.zeros((*shape[:2], pattern.fixed_width), values.dtype)
@@ -62,15 +83,14 @@ def from_successors(successors: Any, shape: tuple[int, ...]) -> tuple[Sparse, An
     return pattern, place
 
 
-def _checked_successors(successors: Any, shape: tuple[int, ...]) -> np.ndarray:
+def _checked_successors(successors: npt.ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
     if not is_eager(successors):
         raise ValueError(
             "successors must be known, not traced, since the states are ordered on the host. "
             "Build them with NumPy, outside jit, vmap and grad."
         )
     table = np.asarray(as_numbers(successors, "successors"))
-    if table.shape not in (shape, shape[1:]):
-        raise ValueError(f"successors must have shape {shape} or {shape[1:]}, not {table.shape}.")
+    check_shape(table, [shape[1:], shape], f"successors must have shape {shape} or {shape[1:]}")
     table = np.broadcast_to(table, shape)
     if not (valid := (table >= 0) & (table < shape[1]) & (table == np.floor(table))).all():
         arm, state, slot = np.argwhere(~valid)[0]
@@ -87,23 +107,23 @@ def from_phases(period: int, states: int) -> Sparse:
     return Sparse.of(following[:, None] * states + np.arange(states))
 
 
-def is_scipy(value: Any) -> bool:
+def is_scipy(value: object) -> TypeGuard[SparseMatrix]:
     """Whether this is one of SciPy's sparse matrices. If it is, SciPy is loaded already."""
     sparse = sys.modules.get("scipy.sparse")
     return sparse is not None and sparse.issparse(value)
 
 
-def holds_scipy(value: Any) -> bool:
+def holds_scipy(value: object) -> bool:
     return is_scipy(value) or (isinstance(value, list | tuple) and any(map(is_scipy, value)))
 
 
-def from_scipy(matrices: Sequence[Any], dtype: np.dtype) -> tuple[Sparse, np.ndarray]:
+def from_scipy(matrices: Sequence[SparseMatrix], dtype: np.dtype) -> tuple[Sparse, np.ndarray]:
     """The pattern of all stored entries, and the transitions on it, of shape (A, S, D)."""
     rows = [_as_rows(each, "transitions") for each in matrices]
     if any(each.shape != (rows[0].shape[0],) * 2 or 0 in each.shape for each in rows):
         shapes = ", ".join(str(each.shape) for each in rows)
         raise ValueError(f"Sparse transitions must be square, and of one size, not {shapes}.")
-    pattern, places = _laid_out(_Structure(rows))
+    pattern, places = _pattern_of(_Structure(rows))
     transitions = np.zeros((len(rows), *pattern.graph.successors.shape), dtype)
     for arm, matrix, place in zip(transitions, rows, places, strict=True):
         arm.ravel()[place] = matrix.data
@@ -116,15 +136,14 @@ def by_state_or_edge(pattern: Sparse, values: Any, name: str) -> Any:
     values = _as_rows(values, name) if is_scipy(values) else as_numbers(values, name)
     if values.shape in ((), (states,)):
         return values
-    if values.shape != (states, states):
-        allowed = f"{(states,)} or {(states, states)}"
-        raise ValueError(f"A chain's {name} must have shape {allowed}, not {values.shape}.")
+    check_by_state_or_move(values, (states, states), f"A chain's {name} must")
     sources = np.arange(states).repeat(successors.shape[1])
     entries = values[sources, successors.ravel()]
     return (np.asarray(entries) if is_scipy(values) else entries).reshape(successors.shape)
 
 
 def _as_rows(matrix: Any, name: str) -> Any:
+    """The matrix in SciPy's compressed rows, sorted and without duplicates."""
     from scipy.sparse import csr_array
 
     if getattr(matrix, "format", None) != "csr" or not matrix.has_canonical_format:
@@ -135,7 +154,7 @@ def _as_rows(matrix: Any, name: str) -> Any:
 
 
 class _Structure:
-    """Where some matrices have entries, as a key, so that new numbers need no new pattern."""
+    """A cache key for where some matrices have entries, so that new numbers reuse a pattern."""
 
     def __init__(self, matrices: list[Any]) -> None:
         self.arrays = [array.copy() for each in matrices for array in (each.indptr, each.indices)]
@@ -150,7 +169,8 @@ class _Structure:
 
 
 @functools.lru_cache(8)
-def _laid_out(structure: _Structure) -> tuple[Sparse, list[np.ndarray]]:
+def _pattern_of(structure: _Structure) -> tuple[Sparse, list[np.ndarray]]:
+    """The pattern, and where each matrix's entries go in an arm's flattened transitions."""
     states, targets = len(structure.arrays[0]) - 1, np.concatenate(structure.arrays[1::2])
     if not ((targets >= 0) & (targets < states)).all():
         raise ValueError(f"A sparse matrix of {states} states has a column index out of range.")
@@ -158,3 +178,54 @@ def _laid_out(structure: _Structure) -> tuple[Sparse, list[np.ndarray]]:
     pattern, slots = from_moves(states, np.concatenate(sources), targets)
     places = np.concatenate(sources) * pattern.fixed_width + slots
     return pattern, np.split(places, np.cumsum(list(map(len, sources)))[:-1])
+
+
+class Core(NamedTuple):
+    """Some states of a large model, and the pattern among them. Moves out of them stay put."""
+
+    states: Int[np.ndarray, " C"]
+    pattern: Sparse
+
+
+@exclusive
+def core_around(graph: Graph, visited: Bool[np.ndarray, " S"]) -> Core | None:
+    """A core with these states and their successors, unless it would hold over half of all."""
+    needed = _with_successors(graph, visited)
+    # Sizes are powers of two, so that a queue's cores often share a pattern and its compiled code.
+    size = max(1 << int(_ROOM * needed.sum()).bit_length(), _FEWEST_STATES)
+    if 2 * size > len(needed):
+        return None
+    known = _known_cores(graph)
+    for core in known:
+        if len(core.states) <= _MOST_WASTE * size and needed[core.states].sum() == needed.sum():
+            return core
+    known[:] = [_among(graph, _nearest(graph, needed, size)), *known[: _MOST_KEPT - 1]]
+    return known[0]
+
+
+@functools.lru_cache(_MOST_KEPT)
+def _known_cores(graph: Graph) -> list[Core]:
+    return []
+
+
+def _with_successors(graph: Graph, chosen: np.ndarray) -> np.ndarray:
+    wider = chosen.copy()
+    wider[graph.successors[chosen]] = True
+    return wider
+
+
+def _nearest(graph: Graph, chosen: np.ndarray, size: int) -> np.ndarray:
+    """The `size` states that are the fewest moves away from those chosen, in ascending order."""
+    from scipy.sparse import csgraph
+
+    moves = Sparse(graph).possible_moves(np.ones(graph.successors.shape, bool))
+    distances = csgraph.dijkstra(moves, indices=chosen.nonzero()[0], unweighted=True, min_only=True)
+    return np.sort(distances.argsort(kind="stable")[:size]).astype(np.int32)
+
+
+def _among(graph: Graph, states: np.ndarray) -> Core:
+    own = np.arange(len(states), dtype=np.int32)
+    labels = np.full(len(graph.successors), -1, np.int32)
+    labels[states] = own
+    successors = labels[graph.successors[states]]
+    return Core(states, Sparse.of(np.where(successors < 0, own[:, None], successors)))

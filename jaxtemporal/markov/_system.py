@@ -1,29 +1,75 @@
-"""A system known only by its step function, and by what an experiment would observe of it."""
+"""What an experiment runs on: the `System` contract, and a user's own `Simulator`.
 
+The other kind of system, a table of transitions, is the `Model`.
+"""
+
+import abc
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
 from .._backend import Traced, is_eager
-from .._base import as_count, float_dtype
-from ._model import System
+from .._base import Printable, as_count, float_dtype
 from ._pattern import DENSE, MOST_DENSE_STATES, Pattern
 
+
+class System(Printable):
+    """What an experiment runs on, as designs and estimators see it.
+
+    A design's or an estimator's `init` is given the system, to size its arrays. These attributes
+    are all that it can rely on. One that needs the true transitions must ask for a `Model`.
+
+    Attributes:
+        num_arms: A, the number of arms. Arm 0 is the control.
+        num_states: S, the number of states that an experiment can observe.
+        dtype: the floating-point type of the rewards, and so of all work on them.
+        pattern: the moves that can be observed, which a `Tally` needs.
+        stack_shape: the leading axes that `jax.vmap` has added: none for a single system.
+
+    Examples:
+        >>> import jaxtemporal as jt
+        >>> def fair_coin(system):
+        ...     return jnp.full((system.num_arms, system.num_states), 0.5, system.dtype)
+        >>> fair_coin(jt.models.two_state()).tolist()
+        [[0.5, 0.5], [0.5, 0.5]]
+    """
+
+    @property
+    @abc.abstractmethod
+    def stack_shape(self) -> tuple[int, ...]: ...
+
+    # A subclass may give these as fields, which properties here would hide at run time.
+    if TYPE_CHECKING:
+
+        @property
+        def num_arms(self) -> int: ...
+        @property
+        def num_states(self) -> int: ...
+        @property
+        def dtype(self) -> np.dtype: ...
+        @property
+        def pattern(self) -> Pattern: ...
+
+
+# A simulator's tally is dense, with A · S · S entries, so both counts are bounded.
 _MOST_ARMS = 1024
+
+Step = Callable[[PRNGKeyArray, PyTree, Array], tuple[PyTree, ArrayLike]]
 
 
 class Simulator(System):
-    """Your own system, for `simulate`, `sweep` and `sample_path`. Both functions are pure JAX.
+    """Your own system, given by its step function, for `simulate`, `sweep` and `sample_path`.
 
-    The observation need not be Markov. Designs and estimators see it as the state.
+    Designs and estimators see only `observe(state)`, which need not be Markov.
 
-    The functions are fixed as they are now. New arrays in them never compile anew, and nor do the
-    floats of an Equinox module or a `jax.tree_util.Partial`.
+    Both functions are pure JAX, and are traced once, here: a later change to a global that they
+    read has no effect. Simulators that differ only in their arrays share compiled code, as do those
+    that differ in the floats of an Equinox module or a `jax.tree_util.Partial`.
 
     Args:
         step: `step(key, state, arm)` gives the next state and a reward. A state is any pytree.
@@ -33,16 +79,23 @@ class Simulator(System):
         num_arms: the number of arms.
         warm_up: the steps of arm 0 that each run takes from `initial` before it is observed.
 
-    >>> def step(key, level, arm):
-    ...     level = 0.9 * level + jnp.where(arm == 1, 1.0, 0.0) + jax.random.normal(key)
-    ...     return level, level
-    >>> Simulator(step, lambda level: jnp.digitize(level, jnp.arange(10.0)), 0.0, num_states=11)
-    Simulator(2 arms, 11 observations)
+    Raises:
+        TypeError: if `step` or `observe` returns something of the wrong structure, shape or dtype.
+
+    Examples:
+        >>> import jaxtemporal as jt
+        >>> def step(key, level, arm):
+        ...     level = 0.9 * level + jnp.where(arm == 1, 1.0, 0.0) + jax.random.normal(key)
+        ...     return level, level
+        >>> def observe(level):
+        ...     return jnp.digitize(level, jnp.arange(10.0))
+        >>> jt.Simulator(step, observe, 0.0, num_states=11)
+        Simulator(2 arms, 11 observations)
     """
 
     step: Traced
     observe: Traced
-    initial: Any
+    initial: PyTree
     warm_up: Array
     num_states: int = eqx.field(static=True)
     num_arms: int = eqx.field(static=True)
@@ -50,9 +103,9 @@ class Simulator(System):
 
     def __init__(
         self,
-        step: Callable[..., Any],
-        observe: Callable[[Any], Any],
-        initial: Any,
+        step: Step,
+        observe: Callable[[PyTree], ArrayLike],
+        initial: PyTree,
         *,
         num_states: int,
         num_arms: int = 2,
@@ -85,13 +138,13 @@ class Simulator(System):
         return f"Simulator({self.num_arms} arms, {self.num_states} observations)"
 
 
-def step_inputs(state: Any) -> tuple[PRNGKeyArray, Any, Array]:
+def step_inputs(state: PyTree) -> tuple[PRNGKeyArray, PyTree, Array]:
     """Arguments to trace a step with."""
     return jax.random.key(0, impl="threefry2x32"), state, jnp.int32(0)
 
 
-def _checked_step(step: Any, initial: Any) -> tuple[Any, Any]:
-    """The first state, in the dtypes that `step` settles on, and the form of a reward."""
+def _checked_step(step: Step, initial: PyTree) -> tuple[PyTree, jax.ShapeDtypeStruct]:
+    """The first state, cast to the dtypes that `step` returns, and a reward's shape and dtype."""
     try:
         initial = jax.tree.map(jnp.asarray, initial)
     except TypeError:
@@ -106,7 +159,7 @@ def _checked_step(step: Any, initial: Any) -> tuple[Any, Any]:
     return initial, reward
 
 
-def _form_of_step(step: Any, state: Any) -> tuple[Any, Any]:
+def _form_of_step(step: Step, state: PyTree) -> tuple[PyTree, jax.ShapeDtypeStruct]:
     result = jax.eval_shape(lambda inputs: step(*inputs), step_inputs(state))
     if type(result) not in (tuple, list) or len(result) != 2:
         raise TypeError(f"step must return a pair (next state, reward), not {_describe(result)}.")
@@ -121,11 +174,11 @@ def _form_of_step(step: Any, state: Any) -> tuple[Any, Any]:
     return result[0], result[1]
 
 
-def _widened(leaf: Array, form: Any) -> Array:
-    """A start of 0 may stand for 0.0, but 0.5 must not become 0."""
+def _widened(leaf: Array, form: jax.ShapeDtypeStruct) -> Array:
+    """The leaf in the dtype of `form`: 0 may become 0.0, but 0.5 must not become 0."""
     truncates = jnp.issubdtype(leaf.dtype, jnp.floating) > jnp.issubdtype(form.dtype, jnp.floating)
     return leaf if truncates else jax.lax.convert_element_type(leaf, form.dtype)
 
 
-def _describe(tree: Any) -> str:
+def _describe(tree: PyTree) -> str:
     return str(jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", tree)).replace("'", "")
