@@ -28,7 +28,7 @@ from .._backend import diagonal, einsum, flat_vmap, map_in_tiles, matmul, matvec
 from .._base import Status, require
 from ._elimination import expected_visits
 
-# Each root that is tried costs an elimination. The second nearly always serves.
+# Each root that is tried costs an elimination, so the search for a good one is cut off.
 MOST_ROOTS = 8
 # A result that rounding could change by more than this share is refused.
 ACCURACY = 1e-4

@@ -19,10 +19,10 @@ from ._pattern import DENSE, MOST_DENSE_STATES, Pattern
 
 
 class System(Printable):
-    """What an experiment runs on, as designs and estimators see it.
+    """What an experiment runs on, as a design sees it: a `Model` or a `Simulator`.
 
-    A design's or an estimator's `init` is given the system, to size its arrays. These attributes
-    are all that it can rely on. One that needs the true transitions must ask for a `Model`.
+    A design's `plan` and `init` are given the system. These attributes are all that they can rely
+    on. A design that needs the true transitions must check that it has a `Model`.
 
     Attributes:
         num_arms: A, the number of arms. Arm 0 is the control.

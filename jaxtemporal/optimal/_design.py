@@ -1,5 +1,7 @@
 """The design that gives the MLE its least variance, and how that variance trades against cost."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -147,7 +149,8 @@ def solve_design(
         status = first_failure(status, constraint_status(constraints, losses))
 
     end = minimise(lax.stop_gradient(problem), tolerance)
-    factor, variance = differentiable_optimum(problem, end)
+    shift, variance = differentiable_optimum(problem, end)
+    factor = 1 + shift.cells
     best = end.point.scaled(jnp.where(end.point.visited, factor, 1))
     kappa, policy = (with_floor(problem.floor, free) for free in (best.kappa, best.policy))
     variance = variance * unit * unit
@@ -223,7 +226,7 @@ def frontier(
         check_shape(given, [(None,)], "budgets must be a list of numbers, of shape (points,)")
         as_count(len(given), "The number of budgets", most=_MOST_POINTS)
         if is_eager(model, constraints, given):
-            check_budget(model, _with_budget(constraints, np.min(given)))
+            check_budget(model, replace(constraints, max_lost_reward=np.min(given)))
         return _solve_each(model, constraints, jnp.asarray(given, loosest.variance.dtype))
 
     least, last = least_loss(model, constraints), _LAST_POINT
@@ -240,7 +243,7 @@ def frontier(
 
 def _solve_each(model: Model, constraints: Constraints, budgets: Array) -> Frontier:
     def solve_at(budget: Array | float) -> OptimalDesign:
-        return solve_design(model, _with_budget(constraints, budget), None)
+        return solve_design(model, replace(constraints, max_lost_reward=budget), None)
 
     budgets = jnp.minimum(budgets, constraints.max_lost_reward)
     if not is_eager(model, constraints, budgets):
@@ -248,11 +251,3 @@ def _solve_each(model: Model, constraints: Constraints, budgets: Array) -> Front
     # One at a time, they reuse the program that has just been compiled.
     points = [jax.tree.leaves(solve_at(budget)) for budget in budgets.tolist()]
     return Frontier(*(jax.device_put(np.stack(field)) for field in zip(*points, strict=True)))
-
-
-def _with_budget(constraints: Constraints, budget: Array | float) -> Constraints:
-    return Constraints(
-        max_treated=constraints.max_treated,
-        min_probability=constraints.min_probability,
-        max_lost_reward=budget,
-    )

@@ -85,7 +85,7 @@ class DenseFlows(NamedTuple):
         columns = outflows * (1 - at_root[None, None]) + at_root[None, None]
         matrix, sizes = weighted(columns)
         moments = matmul(targets.T, matrix).T - imbalance / sizes
-        change, sound = _by_cholesky(_gram(matrix), moments)
+        change, accurate = _by_cholesky(_gram(matrix), moments)
         change /= sizes
         quick = residuals + matmul(columns, change), change
 
@@ -112,7 +112,7 @@ class DenseFlows(NamedTuple):
             return jnp.bool_(True), (residuals + matmul(merged, change), by_state)
 
         # Unlike `cond` under `vmap`, a loop does not run when no element of the batch needs it.
-        return lax.while_loop(lambda carry: ~carry[0], by_qr, (sound, quick))[1]
+        return lax.while_loop(lambda carry: ~carry[0], by_qr, (accurate, quick))[1]
 
 
 def flows_of(pattern: Pattern, transitions: Float[Array, "A S D"]) -> "DenseFlows | SparseFlows":
@@ -138,8 +138,8 @@ def _gram(matrix: Array) -> Array:
 def _by_cholesky(matrix: Array, target: Array) -> tuple[Array, Array]:
     """The solution, and whether rounding has left it usable."""
     factor = lax.linalg.cholesky(matrix, symmetrize_input=False)
-    sound = jnp.diagonal(factor) ** 2 > 1000 * jnp.finfo(factor.dtype).eps * jnp.diagonal(matrix)
-    return cho_solve((factor, True), target), sound.all()
+    accurate = jnp.diagonal(factor) ** 2 > 1000 * jnp.finfo(factor.dtype).eps * jnp.diagonal(matrix)
+    return cho_solve((factor, True), target), accurate.all()
 
 
 @in_small_batches

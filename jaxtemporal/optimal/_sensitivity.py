@@ -27,9 +27,10 @@ from ._duality import responses, solve_pair
 from ._problem import Problem
 from ._projection import flows_of
 from ._solver import SolverState
+from ._variance import variance_terms
 
 
-class _Shift(NamedTuple):
+class Shift(NamedTuple):
     """A move from the solver's answer: κ's relative change, and those of `Multipliers.moved`."""
 
     cells: Float[Array, "A S"]
@@ -37,27 +38,20 @@ class _Shift(NamedTuple):
     limits: Float[Array, " J"]
 
 
-def differentiable_optimum(
-    problem: Problem, end: SolverState
-) -> tuple[Float[Array, "A S"], Float[Array, ""]]:
-    """A factor for κ, and V*. The factor's value is one: it only carries κ's derivatives.
-
-    Both have derivatives of any order in the problem.
-    """
-    shift, variance = _optimum(problem, end)
-    return 1 + shift.cells, variance
-
-
 @jax.custom_jvp
-def _optimum(problem: Problem, end: SolverState) -> tuple[_Shift, Array]:
+def differentiable_optimum(problem: Problem, end: SolverState) -> tuple[Shift, Array]:
+    """The shift from the solver's answer, and V*, with derivatives of any order in the problem.
+
+    The shift's value is zero. It is there to carry the derivatives of κ and the multipliers.
+    """
     parts = end.point.kappa, end.multipliers.flows, end.multipliers.limits
-    return _Shift(*map(jnp.zeros_like, parts)), problem.variance(end.point.kappa)
+    return Shift(*map(jnp.zeros_like, parts)), problem.variance(end.point.kappa)
 
 
-@_optimum.defjvp
+@differentiable_optimum.defjvp
 def _optimum_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     problem, end = primals
-    shift, variance = _optimum(problem, end)
+    shift, variance = differentiable_optimum(problem, end)
     fixed, point = lax.stop_gradient(problem), end.point
     binding = (end.multipliers.limits > 0).astype(variance.dtype)
     origin, as_shift = ravel_pytree(shift)
@@ -68,7 +62,8 @@ def _optimum_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
         kappa = point.kappa * (1 + shift.cells)
         prices = multipliers.prices(problem.pattern, problem.chains, problem.excesses)
         paid = (kappa * prices - end.barrier.weights * jnp.log1p(shift.cells)).sum()
-        return _variance(problem, kappa) + paid - multipliers.total
+        variance = variance_terms(problem.root_weights, problem.sample(kappa)).sum()
+        return variance + paid - multipliers.total
 
     def solve(hessian: Callable[[Array], Array], target: Array) -> Array:
         def refine(_: Array, guess: Array) -> Array:
@@ -84,14 +79,7 @@ def _optimum_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     return (shift, variance), (as_shift(change), slope)
 
 
-def _variance(problem: Problem, kappa: Array) -> Array:
-    """V, in a form whose derivatives take no power of a tiny κ."""
-    sample = problem.sample(kappa)
-    unit = lax.stop_gradient(sample)
-    return (problem.root_weights * (problem.root_weights / unit) * (sample / unit) ** -1).sum()
-
-
-def _solve_roughly(problem: Problem, end: SolverState, target: _Shift) -> _Shift:
+def _solve_roughly(problem: Problem, end: SolverState, target: Shift) -> Shift:
     """(∇²L)⁻¹ target, to about half of the digits, which iterative refinement then doubles.
 
     Cells of no weight have almost no curvature, so a little is added to all.
@@ -100,9 +88,8 @@ def _solve_roughly(problem: Problem, end: SolverState, target: _Shift) -> _Shift
     least = float(jnp.finfo(point.kappa.dtype).eps) ** 0.5 * problem.variance(point.kappa)
     weights = end.barrier.weights + least * point.kappa
     *_, inverse_hessian = problem.slopes(point._replace(reduced_costs=None), weights)
-    residuals = jnp.concatenate(
-        [(-target.cells / point.kappa)[..., None], problem.excesses], axis=2
-    )
+    gradient = -target.cells / point.kappa
+    residuals = jnp.concatenate([gradient[..., None], problem.excesses], axis=2)
     imbalance = jnp.zeros_like(residuals[0]).at[:, 0].set(target.states)
     flows = flows_of(problem.pattern, problem.chains)
     left, changes = flows.project(point, inverse_hessian, residuals, imbalance)
@@ -116,4 +103,4 @@ def _solve_roughly(problem: Problem, end: SolverState, target: _Shift) -> _Shift
         response = responses(inverse_hessian, left)[:, 1:]
         by_limit = solve_pair(response, spent - target.limits, end.multipliers.limits > 0)
     mix = jnp.append(1, by_limit)
-    return _Shift(step(matmul(left, mix)), matmul(changes, mix), by_limit)
+    return Shift(step(matmul(left, mix)), matmul(changes, mix), by_limit)

@@ -141,13 +141,20 @@ def root_weights(arms: PoissonSolution) -> tuple[Float[Array, "A S"], Float[Arra
     return jnp.where(unit > 0, ratio(roots, unit), arms.stationary), unit
 
 
-def effect_variances(arms: PoissonSolution, kappa: Float[Array, "A S"]) -> Array:
-    """Each effect's part of V(κ)."""
-    # In this form neither value nor derivative takes a power of what is tiny in a long tail.
+def variance_terms(roots: Array, kappa: Array, scale: Array | int = 1) -> Float[Array, "A S"]:
+    """roots² · scale / κ, and zero where κ is.
+
+    In a long tail both roots and κ are tiny, and their squares underflow. Here κ is its value, held
+    fixed, times a factor of one that carries the derivative, so no derivative forms such a square.
+    """
     unit = jax.lax.stop_gradient(jnp.where(kappa == 0, jnp.inf, kappa))
     relative = jnp.where(kappa == 0, 1, kappa / unit)
-    terms = arms.stationary / unit * arms.stationary * arms.step_variance * relative**-1
-    by_arm = terms.sum(axis=1)
+    return roots / unit * roots * scale * relative**-1
+
+
+def effect_variances(arms: PoissonSolution, kappa: Float[Array, "A S"]) -> Array:
+    """Each effect's part of V(κ)."""
+    by_arm = variance_terms(arms.stationary, kappa, arms.step_variance).sum(axis=1)
     return against_control(by_arm) + by_arm[0]
 
 

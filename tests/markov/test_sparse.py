@@ -36,19 +36,19 @@ def shuffled(successors):
 
 def numbers(successors, seed=0):
     rng = np.random.default_rng(seed)
-    chances = rng.dirichlet(np.full(successors.shape[-1], 20), (2, successors.shape[-2]))
-    return chances, rng.normal(size=chances.shape[:2])
+    probabilities = rng.dirichlet(np.full(successors.shape[-1], 20), (2, successors.shape[-2]))
+    return probabilities, rng.normal(size=probabilities.shape[:2])
 
 
-def as_scipy(successors, chances):
+def as_scipy(successors, probabilities):
     sources = np.arange(len(successors)).repeat(successors.shape[1])
-    return sparse.csr_array((chances.ravel(), (sources, successors.ravel())))
+    return sparse.csr_array((probabilities.ravel(), (sources, successors.ravel())))
 
 
 @pytest.mark.parametrize("successors", [shuffled(line()), shuffled(grid())], ids=["line", "grid"])
 def test_each_elimination_gives_the_dense_answers(successors):
-    chances, rewards = numbers(successors)
-    matrices = [as_scipy(successors, each) for each in chances]
+    probabilities, rewards = numbers(successors)
+    matrices = [as_scipy(successors, each) for each in probabilities]
     laws, potentials, variances, _ = zip(
         *map(textbook, (each.toarray() for each in matrices), rewards), strict=True
     )
@@ -66,8 +66,8 @@ def test_each_elimination_gives_the_dense_answers(successors):
 
 def test_a_chain_with_no_structure_is_solved_by_iteration():
     successors = tangle(20_000)
-    chances, rewards = numbers(successors)
-    matrix = as_scipy(successors, chances[0])
+    probabilities, rewards = numbers(successors)
+    matrix = as_scipy(successors, probabilities[0])
     solution = jt.solve_poisson(matrix, rewards[0])
     law, potential = np.asarray(solution.stationary), np.asarray(solution.potential)
     assert_allclose(law @ matrix, law, atol=1e-17)
@@ -106,21 +106,21 @@ def test_first_and_second_derivatives():
     (first, rewards), (second, _) = numbers(successors), numbers(successors, seed=1)
 
     def effect(q):
-        chances = (1 - q) * first + q * second
-        return jt.treatment_effect(jt.Model.from_successors(successors, chances, rewards))
+        probabilities = (1 - q) * first + q * second
+        return jt.treatment_effect(jt.Model.from_successors(successors, probabilities, rewards))
 
     assert_derivative(jax.jit(lambda q: jax.jvp(effect, (q,), (1.0,))), 0.3, step=1e-6)
 
 
 def test_arms_with_their_own_successors_some_repeated():
     successors = np.array([[[1, 1], [0, 2], [0, 2]], [[2, 0], [0, 0], [1, 2]]])
-    chances, _ = numbers(successors)
+    probabilities, _ = numbers(successors)
     rewards = np.arange(12.0).reshape(2, 3, 2)
     gains = [
         textbook(as_scipy(ahead, p).toarray(), np.zeros(3))[0] @ (p * paid).sum(axis=1)
-        for ahead, p, paid in zip(successors, chances, rewards, strict=True)
+        for ahead, p, paid in zip(successors, probabilities, rewards, strict=True)
     ]
-    model = jt.Model.from_successors(successors, chances, rewards)
+    model = jt.Model.from_successors(successors, probabilities, rewards)
     assert_allclose(jt.treatment_effect(model), gains[1] - gains[0])
 
 
@@ -150,8 +150,8 @@ def test_a_periodic_model_is_its_unrolled_chain():
 def test_the_daily_queue_against_one_days_product():
     model = models.daily_queue(5, period=48)
     gains = []
-    for chances in np.asarray(model.transitions):
-        whole = as_scipy(np.asarray(model.successors), chances).toarray()
+    for probabilities in np.asarray(model.transitions):
+        whole = as_scipy(np.asarray(model.successors), probabilities).toarray()
         day = np.linalg.matrix_power(whole, 48)[:5, :5]
         law = np.pad(textbook(day, np.zeros(5))[0], (0, 235))
         laws = [law := law @ whole for _ in range(48)]

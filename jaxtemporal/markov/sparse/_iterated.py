@@ -72,8 +72,8 @@ def solve_by_iteration(pattern: Sparse, transitions: Array) -> Iterated:
 
     # Two steps of inverse iteration estimate the norm of A⁻¹.
     growth = abs(lax.fori_loop(0, 2, amplify, _noise(law))).max()
-    sound = jnp.isfinite(law.sum()) & (jnp.finfo(law.dtype).eps * growth <= ACCURACY)
-    status = require(sound, Status.NOT_CONVERGED)
+    accurate = jnp.isfinite(law.sum()) & (jnp.finfo(law.dtype).eps * growth <= ACCURACY)
+    status = require(accurate, Status.NOT_CONVERGED)
     at_root = one_hot(law.argmax(), len(law)).astype(law.dtype)
     return Iterated(at_root, law / law.sum(), status, pattern, transitions, hubs, growth)
 
