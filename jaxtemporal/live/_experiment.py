@@ -42,12 +42,7 @@ class Experiment:
     """
 
     def __init__(
-        self,
-        states: Labels,
-        arms: Labels = 2,
-        *,
-        seed: int,
-        design: Online = _DEFAULT_DESIGN,
+        self, states: Labels, arms: Labels = 2, *, seed: int, design: Online = _DEFAULT_DESIGN
     ) -> None:
         self._settings, self._files = Settings.checked(states, arms, seed, design), Files()
         self._snapshot = Snapshot.start(design, len(self.arms), len(self.states))

@@ -208,7 +208,7 @@ def _arrays(settings: Settings, snapshot: Snapshot) -> dict[str, Any]:
     }
 
 
-def _parse(archive: Mapping[str, np.ndarray]) -> tuple[Settings, Snapshot, dict[str, Any]]:
+def _parse(archive: Mapping[str, Any]) -> tuple[Settings, Snapshot, dict[str, Any]]:
     """Also the design's description. If that is of a subclass, `Online()` holds its place."""
     about = json.loads(archive["experiment"].item())
     saved, design = about["design"], Online()
@@ -218,7 +218,7 @@ def _parse(archive: Mapping[str, np.ndarray]) -> tuple[Settings, Snapshot, dict[
     settings = Settings.checked(about["states"], about["arms"], about["seed"], design)
     cells = len(settings.arms), len(settings.states)
     edges = *cells, cells[1]
-    tally = Tally(*(archive[name].reshape(edges) for name in ("counts", "mean", "spread")))  # type: ignore[arg-type]
+    tally = Tally(*(archive[name].reshape(edges) for name in ("counts", "mean", "spread")))
     counts, earned = archive["batch_counts"], archive["batch_earned"]
     batches = tuple(map(Batch, counts.reshape(-1, *edges), earned.reshape(-1, *cells)))
     history = History(tally, batches, int(tally.counts.sum()))

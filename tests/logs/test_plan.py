@@ -8,8 +8,8 @@ from support import KEY
 
 import jaxtemporal as jt
 from jaxtemporal.designs import Markov, Switchback
-from jaxtemporal.logs._bins import States
-from jaxtemporal.logs.analysis import Moves
+from jaxtemporal.logs.analysis._chains import Moves
+from jaxtemporal.logs.reading import read_log
 
 # As many states as the example log, so that the two share their compilations.
 QUEUE = jt.models.queue(9, (0.25, 0.4))
@@ -132,7 +132,7 @@ def test_a_pilot_that_fails_its_checks_is_no_model():
 def test_a_logs_tally_is_that_of_its_path():
     table = simulated(QUEUE, Switchback(20), 400_000)[:2000]
     arm, y = np.int32(table.arm), table.y.to_numpy() + np.sin(np.arange(2000))
-    moves = Moves(States(np.int32(table.x), tuple("012345678")), np.arange(2000) < 1999)
+    moves = Moves(read_log(table, time="time", metrics=["y"], state="x"), None)
     (ours,) = moves.tallies(*moves.totals(arm, 2, y, y**2))
     theirs = jt.Tally.from_path(table.x, arm[:-1], y[:-1], num_states=moves.size)
     for name in "counts", "mean", "spread":

@@ -3,8 +3,7 @@
 from ._aa_test import AATest, aa_test
 from ._analyze import Analysis, analyze
 from ._assignment import Assignment, with_fake_arms
-from ._chains import Moves
 from ._checks import Diagnosis
 from ._findings import Analyst
 from ._levels import Metric, Ratio, as_one_series, columns_of
-from ._regression import Adjustments, Regression
+from ._regression import Regression

@@ -15,7 +15,6 @@ from ._assignment import with_fake_arms
 from ._checks import Diagnosis
 from ._findings import STRATIFIED, Analyst, Finding
 from ._levels import Metric, as_metrics, columns_of
-from ._regression import Adjustments
 
 # More would take hours, and is most likely a mistake.
 _MOST_REPLAYS = 1_000_000
@@ -139,7 +138,7 @@ def aa_test(
         step=step,
         window=window,
     )
-    analyst = Analyst(log, bins, Adjustments.of(log, burn_in, fixed_effects))
+    analyst = Analyst(log, bins, burn_in, fixed_effects)
     diagnoses: dict[Metric, Diagnosis | None] = {}
     seen: dict[tuple[str, str], list[tuple[float, float]]] = {}
     for replay in range(replays):

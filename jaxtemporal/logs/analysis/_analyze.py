@@ -16,7 +16,6 @@ from ._assignment import Assignment
 from ._checks import Check
 from ._findings import MEANS, Analyst, Finding
 from ._levels import Metric, Ratio, as_metrics, columns_of
-from ._regression import Adjustments
 
 Value = TypeVar("Value")
 
@@ -268,10 +267,10 @@ def analyze(
     )
     assignment = Assignment.of(log)
     _refuse_silent_windows(log, metrics)
-    analyst = Analyst(log, bins, Adjustments.of(log, burn_in, fixed_effects))
+    analyst = Analyst(log, bins, burn_in, fixed_effects)
     findings = analyst.find(log, assignment, dict.fromkeys(metrics))
     by_metric = dict(zip(map(str, metrics), findings, strict=True))
-    states = analyst.states.labels if analyst.states else ()
+    states = analyst.moves.states.labels if analyst.moves else ()
     return Analysis(by_metric, log.arm_names, states, log.dropped, _notes(log, assignment, analyst))
 
 

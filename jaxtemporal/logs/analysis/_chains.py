@@ -5,6 +5,7 @@ the spread of the batches' influence terms gives the standard error. Permuting t
 batches then gives schedules that had no effect, whose z-scores set the interval's width.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,7 +19,8 @@ from ..._base import ratio
 from ...estimators import gains, slopes
 from ...inference import batch_residuals, influence, thresholds
 from ...markov import DEFAULT_PRIOR, Tally, by_state, fit
-from .._bins import States
+from .._bins import Bins, bin_states
+from .._log import Log
 from ._assignment import Assignment
 from ._levels import Contrasts, Levels, levels_of
 
@@ -34,10 +36,12 @@ class Moves:
     fitted alone, on `size` states of which some are padding, and weighted by its moves.
     """
 
-    def __init__(self, states: States, linked: np.ndarray, least_size: int = 1) -> None:
-        if not linked.any():
+    def __init__(self, log: Log, bins: Bins, least_size: int = 1) -> None:
+        self._log, self.linked = log, log.linked
+        self.states = states = bin_states(log, bins)
+        if not (linked := log.linked).any():
             raise ValueError("No two steps are consecutive, so the state shows no moves.")
-        self.linked, count = linked, len(states.labels)
+        count = len(states.labels)
         self.state, self.next_state = states.numbers[linked], states.numbers[1:][linked[:-1]]
         codes = self.state * count + self.next_state
         totals = np.bincount(codes, minlength=count**2)
@@ -50,6 +54,17 @@ class Moves:
         origin, end = np.divmod(np.flatnonzero(totals), count)
         self._edges = self._system[origin], self._place[origin] * size + self._place[end]
         self.num_edges = len(origin)
+
+    @functools.cached_property
+    def coarser(self) -> "Moves | None":
+        """The same with half the bins, or None if every value is a state of its own."""
+        numbers, labels = self.states
+        for values in self._log.state.values():
+            one_of_each = np.empty(len(labels), values.dtype)
+            one_of_each[numbers] = values
+            if (one_of_each[numbers] != values).any():
+                return Moves(self._log, max(len(labels) // 2, 1), self.size)
+        return None
 
     def totals(
         self, group: np.ndarray, groups: int, *series: np.ndarray

@@ -16,7 +16,6 @@ from jaxtyping import Float
 from ...inference import LARGE_SAMPLE, thresholds
 from ...markov import Model
 from ...optimal import occupancy
-from .._bins import States
 from .._log import Log
 from ._assignment import Assignment, Balance
 from ._chains import Chains, Moves
@@ -84,21 +83,15 @@ class Diagnosis(NamedTuple):
 
 
 def diagnose(
-    log: Log,
-    assignment: Assignment,
-    metric: Metric,
-    states: States,
-    chains: Chains,
-    coarser: Moves | None,
-    burn_in: int,
+    log: Log, assignment: Assignment, metric: Metric, chains: Chains, burn_in: int
 ) -> Diagnosis:
-    """Run every check. `coarser` has half the bins, if any bin holds several values."""
+    """Run every check, and fit the permutations."""
     (by_mle, *_), fits = chains.estimate()
     moves, fitted, series = chains.moves, fits[0], series_of(log, metric)
-    swayed, late = Balance(log, assignment, metric).by_state(states.numbers)
+    swayed, late = Balance(log, assignment, metric).by_state(moves.states.numbers)
     mixing, visits = _mixing_time(fitted.transitions), moves.by_state(chains.visits)
     shares = moves.by_state(_fitted_shares(fitted.transitions, chains.visits), weighted=True)
-    observed = np.bincount(states.numbers) / len(log)
+    observed = np.bincount(moves.states.numbers) / len(log)
     potentials = [moves.by_state(each.potential) for each in fits]
     checks = [
         _assignment(swayed),
@@ -108,7 +101,7 @@ def diagnose(
         _length(mixing, visits),
         _markov(moves, assignment.arm[moves.linked], series, potentials),
         _state_shares(shares, observed),
-        _bins(by_mle, Chains(coarser, assignment, series) if coarser else None),
+        _bins(by_mle, Chains(moves.coarser, assignment, series) if moves.coarser else None),
     ]
     return Diagnosis(checks, visits, shares, observed, chains.permuted_z_scores())
 
@@ -138,14 +131,13 @@ def _carryover(log: Log, mixing: float, burn_in: int) -> Check:
 
 
 def _overlap(log: Log, stationary: np.ndarray, visits: np.ndarray) -> Check:
+    fewest, most = map(float, LARGE_SAMPLE)
     thin = np.nan_to_num(LARGE_SAMPLE.thin_share(stationary, visits), nan=1)
     finding = (
         f"arm {log.arm_names[thin.argmax()]!r} alone would spend {thin.max():.0%} of its time "
-        f"where it has under {LARGE_SAMPLE.fewest_visits} visits"
+        f"where it has under {fewest:g} visits"
     )
-    return Check(
-        "overlap", thin.max(), float(LARGE_SAMPLE.most_thin), finding, Claim.IDENTIFICATION
-    )
+    return Check("overlap", thin.max(), most, finding, Claim.IDENTIFICATION)
 
 
 def _length(mixing: float, visits: np.ndarray) -> Check:
@@ -187,10 +179,8 @@ def _products(
 ) -> Float[np.ndarray, "2 pasts spans"]:
     """The sums of the Markov check's products, and of their squares."""
     cell = state * np.intp(len(potential)) + arm
-    visits, totals = (
-        np.maximum(np.bincount(cell), 1),
-        np.zeros((2, len(_PASTS), len(thresholds.MARKOV_SPANS))),
-    )
+    visits = np.maximum(np.bincount(cell), 1)
+    totals = np.zeros((2, len(_PASTS), len(thresholds.MARKOV_SPANS)))
 
     def centred(values: np.ndarray) -> np.ndarray:
         return values - (np.bincount(cell, values) / visits)[cell]

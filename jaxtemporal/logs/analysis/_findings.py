@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._bins import Bins, States, bin_states
-from .._log import Log
+from .._bins import Bins
+from .._clock import Duration
+from .._log import Log, Names
 from ._assignment import Assignment, Balance, locked_cycle
 from ._chains import METHODS, Chains, Moves
 from ._checks import Check, Claim, Diagnosis, diagnose
@@ -45,16 +46,11 @@ class Finding(NamedTuple):
 class Analyst:
     """Analyses a log under any schedule of arms. What does not depend on the arms is done once."""
 
-    def __init__(self, log: Log, bins: Bins, adjustments: Adjustments) -> None:
+    def __init__(self, log: Log, bins: Bins, burn_in: Duration, fixed_effects: Names) -> None:
+        self.adjustments = Adjustments.of(log, burn_in, fixed_effects)
         if bins is not None and not log.state:
             raise ValueError("bins needs a state column. Give state=, or leave bins out.")
-        self.adjustments, self.states, self._coarser = adjustments, None, None
-        if log.state:
-            self.states = states = bin_states(log, bins)
-            self.moves = Moves(states, log.linked)
-            if _merges_values(log, states):
-                fewer = bin_states(log, max(len(states.labels) // 2, 1))
-                self._coarser = Moves(fewer, log.linked, self.moves.size)
+        self.moves = Moves(log, bins) if log.state else None
 
     def find(
         self, log: Log, assignment: Assignment, metrics: dict[Metric, Diagnosis | None]
@@ -67,28 +63,14 @@ class Analyst:
         for (metric, diagnosis), interval in zip(metrics.items(), by_means, strict=True):
             intervals = {MEANS: interval}
             if strata := Balance(log, assignment, metric).confounders(controlled):
-                stratified = Adjustments(burn_in, controlled + strata)
-                intervals[STRATIFIED] = Regression(log, assignment, stratified).interval(
-                    log, metric
-                )
-            if self.states is not None:
+                stratified = Regression(log, assignment, Adjustments(burn_in, controlled + strata))
+                intervals[STRATIFIED] = stratified.interval(log, metric)
+            if self.moves is not None:
                 chains = Chains(self.moves, assignment, series_of(log, metric))
-                diagnosis = diagnosis or diagnose(
-                    log, assignment, metric, self.states, chains, self._coarser, burn_in
-                )
+                diagnosis = diagnosis or diagnose(log, assignment, metric, chains, burn_in)
                 found = map(Interval.by_permutation, chains.estimate()[0], diagnosis.permuted)
                 intervals |= dict(zip(METHODS, found, strict=True))
             yield _choose(intervals, diagnosis, strata, locked_cycle(log, assignment))
-
-
-def _merges_values(log: Log, states: States) -> bool:
-    """Whether any state is a bin that holds several values."""
-    for values in log.state.values():
-        one_of_each = np.empty(len(states.labels), values.dtype)
-        one_of_each[states.numbers] = values
-        if (one_of_each[states.numbers] != values).any():
-            return True
-    return False
 
 
 def _choose(

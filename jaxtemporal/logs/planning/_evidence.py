@@ -16,16 +16,7 @@ import numpy as np
 from ...markov import Model, fit, solve_poisson, treatment_effect
 from .._bins import Bins
 from .._log import Log, Names, starts_of
-from ..analysis import (
-    Adjustments,
-    Analyst,
-    Assignment,
-    Metric,
-    Moves,
-    Regression,
-    as_one_series,
-    with_fake_arms,
-)
+from ..analysis import Analyst, Assignment, Metric, Regression, as_one_series, with_fake_arms
 
 # θ, in units of the potential's spread over one step. Beyond this, each state all but surely makes
 # its best move.
@@ -89,39 +80,35 @@ class Evidence(NamedTuple):
     def of(
         log: Log, metric: Metric, bins: Bins, fixed_effects: Names, shared: bool | None, seed: int
     ) -> "Evidence":
-        series, adjustments = as_one_series(log, metric), Adjustments.of(log, 0, fixed_effects)
+        series, analyst = as_one_series(log, metric), Analyst(log, bins, 0, fixed_effects)
         if not np.ptp(series):
             raise ValueError(f"{str(metric)!r} never changes, so there is no noise to plan for.")
         if log.arm is None:
             trial, assignment = with_fake_arms(np.random.default_rng(seed), _by_step(log), False)
         else:
             trial, assignment = log, Assignment.of(log)
-        residuals = Regression(trial, assignment, adjustments).fit(series)[1]
+        residuals = Regression(trial, assignment, analyst.adjustments).fit(series)[1]
         noise = Noise(log, residuals, assignment.shared if shared is None else shared)
-        analyst = Analyst(log, bins, adjustments)
-        if (states := analyst.states) is None:
+        if (moves := analyst.moves) is None:
             return Evidence(noise)
-        if len(analyst.moves.weights) > 1:
+        if len(moves.weights) > 1:
             raise ValueError(
                 "The states fall into groups that never meet, and a plan is for one system. Leave "
                 "the unit out of the state, or plan for each unit alone."
             )
         (finding,) = analyst.find(trial, assignment, {metric: None})
-        fitted = _fit_arms(log, analyst.moves, series, len(states.labels))
-        return Evidence(noise, fitted, states.labels, finding.objection)
+        # A history has one arm, whose tally serves for both.
+        arm, arms = (np.zeros(len(log), np.int32), 1) if log.arm is None else (log.arm, 2)
+        (padded,) = moves.tallies(*moves.totals(arm, arms, series, series**2))
+        count = len(moves.states.labels)
+        fitted = fit(jax.tree.map(lambda leaf: leaf[[0, -1], :count, :count], padded))
+        return Evidence(noise, fitted, moves.states.labels, finding.objection)
 
 
 def _by_step(log: Log) -> Log:
     """With a window for every step, so that regressing on fake arms removes no slow noise."""
     steps = np.arange(len(log), dtype=np.int32)
     return dataclasses.replace(log, window=steps, age=0 * steps, window_length=1)
-
-
-def _fit_arms(log: Log, moves: Moves, series: np.ndarray, num_states: int) -> Model:
-    """A chain for each of two arms. In a history both are the same."""
-    arm, arms = (np.zeros(len(log), np.int32), 1) if log.arm is None else (log.arm, 2)
-    (padded,) = moves.tallies(*moves.totals(arm, arms, series, series**2))
-    return fit(jax.tree.map(lambda leaf: leaf[[0, -1], :num_states, :num_states], padded))
 
 
 def with_treatment(fitted: Model, effect: float, carryover: float) -> Model:

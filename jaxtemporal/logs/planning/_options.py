@@ -76,9 +76,7 @@ class Forecast(NamedTuple):
             bias = 0.0
             if self.assumed is not None and self.logged is not None:
                 bias, modelled = self._error(self.assumed, window, burn_in)
-                _, seen = self._error(
-                    self.logged, *((piloted, 0) if piloted else (window, burn_in))
-                )
+                _, seen = self._error(self.logged, piloted or window, 0 if piloted else burn_in)
                 variance *= modelled / seen if seen > 0 else 1
             error, doubt = math.sqrt(variance / self.horizon.histories), (2 * measured_on) ** -0.5
             yield Option(SWITCHBACK, window, burn_in, bias, error, future, doubt)
@@ -125,11 +123,9 @@ def power(options: list[Option], effect: float, effects: np.ndarray) -> np.ndarr
 def detectable(options: list[Option], effect: float, longer: np.ndarray | float = 1) -> np.ndarray:
     """The least true effect that each option would find, were it run so many times longer."""
     with jax.enable_x64(), np.errstate(divide="ignore", invalid="ignore"):
-        least, shown = (
-            _detectable(_normals(options, longer), thresholds.POWER),
-            _shown(options, effect),
-        )
-        return np.where(shown > thresholds.LEAST_SHARE_SHOWN, np.asarray(least) / shown, np.inf)
+        least = np.asarray(_detectable(_normals(options, longer), thresholds.POWER))
+        shown = _shown(options, effect)
+        return np.where(shown > thresholds.LEAST_SHARE_SHOWN, least / shown, np.inf)
 
 
 def times_longer(options: list[Option], effect: float) -> np.ndarray:
