@@ -23,7 +23,7 @@ QUICK_COMPILING = " ".join(
 )
 if os.environ.setdefault("XLA_FLAGS", QUICK_COMPILING) == QUICK_COMPILING:
     # Only the simulator's stages run for long enough to repay any optimising.
-    _compiling._SOON["xla_backend_optimization_level"] = 0
+    _compiling._LIGHT["xla_backend_optimization_level"] = 0
     _compiling._MOST_SMALL_ENTRIES = 2**17
     _compiling._ONE_CORE["xla_backend_optimization_level"] = 1
 

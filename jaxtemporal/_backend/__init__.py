@@ -1,16 +1,16 @@
 """All that knows XLA, cores and devices: compiling, kernels, batching, threads and probes."""
 
 from ._batching import flat_vmap, in_small_batches, map_in_tiles, over_chains
-from ._compiling import as_one_kernel, is_eager, jit_loop, jit_solver
+from ._compiling import as_one_kernel, call_compiled, is_eager, jit_loop, jit_solver
 from ._devices import (
+    Devices,
     check_memory,
-    exclusive,
-    fill_on_cores,
+    copy_to_each,
     free_memory,
     from_each_host,
     local_devices,
     on_cpu,
-    workers,
+    on_each_device,
 )
 from ._kernels import (
     BLOCK,
@@ -26,6 +26,7 @@ from ._kernels import (
     fused_sum,
     greatest,
     greatest_in_batch,
+    high_word,
     look_up,
     matmul,
     matvec,
@@ -35,4 +36,5 @@ from ._kernels import (
     scatter,
     vecmat,
 )
-from ._traced import Traced
+from ._threads import exclusive, fill_on_cores, workers
+from ._traced import Traced, calls_lapack, fits_one_kernel, reads_argument

@@ -11,8 +11,9 @@ from jax import lax
 from jaxtyping import Array
 
 from ._compiling import is_eager, jit_loop
-from ._devices import fill_on_cores, on_cpu, workers
+from ._devices import on_cpu
 from ._kernels import FEWEST_LANES, MOST_STATES_IN_LANES
+from ._threads import fill_on_cores, workers
 
 # Below this many matrix entries, starting a thread costs more than it saves.
 _FEWEST_SHARED_ENTRIES = 2**17

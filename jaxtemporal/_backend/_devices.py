@@ -1,20 +1,20 @@
-"""The machine's devices, cores and memory, and the other hosts."""
+"""The machine's devices and memory, programs that span devices, and the other hosts."""
 
-import functools
-import os
-import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 import psutil
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 Tree = TypeVar("Tree")
+Devices = tuple[jax.Device, ...]
+
+_AXIS = "devices"
 
 
-def local_devices() -> tuple[jax.Device, ...]:
+def local_devices() -> Devices:
     """This host's devices, or only the one that `jax.default_device` names."""
     chosen = jax.default_device.value
     return (chosen,) if isinstance(chosen, jax.Device) else tuple(jax.local_devices(backend=chosen))
@@ -23,68 +23,6 @@ def local_devices() -> tuple[jax.Device, ...]:
 def on_cpu() -> bool:
     """Whether new work runs on the CPU rather than on an accelerator."""
     return local_devices()[0].platform == "cpu"
-
-
-def workers() -> int:
-    """How many programs to run at once. XLA runs a loop on one core, but fills a GPU alone."""
-    if not on_cpu():
-        return 1
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-@functools.cache
-def _pool(threads: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(threads, thread_name_prefix="jaxtemporal")
-
-
-def fill_on_cores(
-    compute: Callable[[int], Tree],
-    total: int,
-    size: int,
-    threads: int,
-    progress: Callable[[int], object] | None = None,
-) -> Tree:
-    """Build `total` rows from `compute(start)`, which gives `size` of them, on several threads.
-
-    Parts of one size share one compilation, so the last part overlaps the one before it.
-    `progress` is told the number of new rows after each part. The result is in NumPy arrays.
-    """
-    # These settings are thread-local: a worker would silently fall back to float32.
-    x64, device = jax.enable_x64.value, jax.default_device.value
-    lock = threading.Lock()
-    outputs: list[Tree] = []
-
-    def fill(start: int) -> int:
-        first = max(min(start, total - size), 0)
-        with jax.enable_x64(x64), jax.default_device(device):
-            part = jax.tree.map(np.asarray, compute(first))
-        with lock:
-            if not outputs:
-                outputs.append(jax.tree.map(lambda leaf: _aligned(leaf, total), part))
-        stop = min(start + size, total)
-        for output, leaf in zip(jax.tree.leaves(outputs), jax.tree.leaves(part), strict=True):
-            output[start:stop] = leaf[start - first : stop - first]
-        return stop - start
-
-    parts = [_pool(threads).submit(fill, start) for start in range(0, total, size)]
-    try:
-        for part in parts:
-            rows = part.result()
-            if progress is not None:
-                progress(rows)
-    finally:
-        # After an interrupt, the queue must not go on working.
-        for part in parts:
-            part.cancel()
-    return outputs[0]
-
-
-def _aligned(like: np.ndarray, rows: int) -> np.ndarray:
-    """An empty array on a 64-byte boundary, which JAX can adopt without a copy."""
-    size = rows * like[0].nbytes
-    buffer = np.empty(size + 64, np.uint8)
-    start = -buffer.ctypes.data % 64
-    return buffer[start : start + size].view(like.dtype).reshape(rows, *like.shape[1:])
 
 
 def from_each_host(array: np.ndarray) -> np.ndarray:
@@ -115,13 +53,30 @@ def check_memory(needed: int, request: str, remedy: str) -> None:
         )
 
 
-def exclusive(function: Callable[..., Tree]) -> Callable[..., Tree]:
-    """Let one thread at a time call a function that keeps a cache."""
-    lock = threading.Lock()
+def on_each_device(function: Callable[..., Tree], devices: Devices) -> Callable[..., Tree]:
+    """Run `function(common, own, *shared)` on every device, each with its own row of `own`.
 
-    @functools.wraps(function)
-    def call(*arguments: object, **options: object) -> Tree:
-        with lock:
-            return function(*arguments, **options)
+    The results gain a leading axis of devices. With one device there is no such axis anywhere.
+    """
+    if len(devices) == 1:
+        return function
 
-    return call
+    def on_device(common: object, own: object, shared: tuple) -> Tree:
+        result = function(common, jax.tree.map(lambda leaf: leaf[0], own), *shared)
+        return jax.tree.map(lambda leaf: leaf[None], result)
+
+    split, whole = PartitionSpec(_AXIS), PartitionSpec()
+    specs: dict[str, Any] = {"in_specs": (whole, split, whole), "out_specs": split}
+    sharded = jax.shard_map(on_device, mesh=_mesh(devices), check_vma=False, **specs)
+    return lambda common, own, *shared: sharded(common, own, shared)
+
+
+def copy_to_each(tree: Tree, devices: Devices) -> Tree:
+    """Place arrays on every device once, rather than at each call of a program."""
+    if len(devices) == 1:
+        return tree
+    return jax.device_put(tree, NamedSharding(_mesh(devices), PartitionSpec()))
+
+
+def _mesh(devices: Devices) -> Mesh:
+    return Mesh(np.array(devices), (_AXIS,))

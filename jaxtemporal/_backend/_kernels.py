@@ -1,7 +1,8 @@
-"""Products and sums for one chain, or for many small chains side by side on a last axis, the lanes.
+"""Products, sums, look-ups and loops, each spelled in the way that XLA makes fast.
 
-A row of 4 or 8 numbers is too short for a CPU's vector unit, and `vmap` puts its batch first, where
-XLA cannot vectorise over it. Code written with these helpers runs in either layout.
+Several take either one chain or many side by side on a last axis, the *lanes*. A row of 4 or 8
+numbers is too short for a CPU's vector unit, and `vmap` puts its batch first, where XLA cannot
+vectorise over it. Code written with these helpers runs in either layout.
 """
 
 import functools
@@ -103,6 +104,7 @@ def _(size: int, has_axes: list[bool], counts: Array) -> tuple[Array, bool]:
     return greatest_in_batch(counts.max()), False
 
 
+# The steps that the simulator takes, and estimators read, at a time.
 BLOCK = 64
 
 
@@ -122,7 +124,7 @@ def scan_steps(
 
 
 def scatter(sums: Array, counters: UInt32[Array, "T lanes"], valid: Array, terms: Any) -> Array:
-    """Add terms to each lane's own sums."""
+    """Add each valid step's term to the one of its lane's sums that its counter picks."""
     lanes, size = sums.shape
     position = lax.iota(jnp.uint32, counters.size)
     if on_cpu():
@@ -136,3 +138,13 @@ def scatter(sums: Array, counters: UInt32[Array, "T lanes"], valid: Array, terms
     terms = jnp.broadcast_to(terms, counters.shape).ravel()
     flat = add_at(sums.ravel(), index, terms)
     return flat.reshape(sums.shape)
+
+
+def high_word(word: UInt32[Array, "..."], factor: np.uint32) -> UInt32[Array, "..."]:
+    """The upper half of the 64-bit product of two 32-bit words."""
+    if jax.local_device_count() == 1 or jax.__version_info__ >= (0, 12):
+        return lax.mulhi(word, factor)
+    # Twice as slow, but jaxlib 0.10 cannot compile `mulhi` for several devices.
+    high, low, upper, lower = word >> 16, word & 0xFFFF, factor >> 16, factor & 0xFFFF
+    middle = high * lower + (low * lower >> 16)
+    return high * upper + (middle >> 16) + ((middle & 0xFFFF) + low * upper >> 16)

@@ -1,8 +1,4 @@
-"""A user's function, fixed as it is now, with its arrays and floats as leaves.
-
-`jit` knows a function by its identity, so it would miss a change in a global or an attribute that
-the function reads. A traced one is known by its operations instead.
-"""
+"""What tracing tells of a user's code, and a function fixed as it was when it was traced."""
 
 import hashlib
 from collections.abc import Callable
@@ -11,10 +7,51 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Jaxpr
 from jaxtyping import Array
+
+from ._devices import on_cpu
+
+# The operations that XLA can compile inside `as_one_kernel`: arithmetic, reshaping and look-ups.
+_IN_ONE_KERNEL = frozenset(
+    """abs add and broadcast_in_dim concatenate convert_element_type div dynamic_slice eq gather ge
+    gt iota le lt max min mul ne neg not or rem reshape select_n sign slice squeeze sub""".split()  # noqa: SIM905
+)
+
+
+def fits_one_kernel(function: Callable[..., object], *arguments: object) -> bool:
+    """Whether a loop that calls this function may be compiled by `as_one_kernel`."""
+
+    def fits(jaxpr: Jaxpr) -> bool:
+        return all(
+            fits(step.params["jaxpr"].jaxpr)
+            if step.primitive.name == "jit"
+            else step.primitive.name in _IN_ONE_KERNEL
+            for step in jaxpr.eqns
+        )
+
+    return fits(jax.make_jaxpr(function)(*arguments).jaxpr)
+
+
+def calls_lapack(function: jax.stages.Wrapped, *arguments: object) -> bool:
+    """Whether a jitted function calls LAPACK, and so must not run on several threads at once.
+
+    A batched LAPACK call blocks one of XLA's threads until others have done its work. When every
+    thread does so at once, the process hangs for good (jaxlib 0.10).
+    """
+    return on_cpu() and "lapack_" in function.lower(*arguments).as_text()
+
+
+def reads_argument(function: Callable[[Array], object], argument: Array) -> bool:
+    """Whether a function of one array makes any use of it."""
+    jaxpr = jax.make_jaxpr(function)(argument).jaxpr
+    used = [*jaxpr.outvars, *(value for step in jaxpr.eqns for value in step.invars)]
+    return any(value is jaxpr.invars[0] for value in used)
 
 
 class _Program:
+    """Traced operations, which are equal if their lowered text is."""
+
     def __init__(self, jaxpr: Any, results: Any) -> None:
         self._jaxpr, self._results = jaxpr, results
         inputs = [each.aval for each in (*jaxpr.constvars, *jaxpr.invars)]
@@ -40,7 +77,12 @@ class _Program:
 
 
 class Traced(eqx.Module):
-    """It takes arguments of the shapes and dtypes that it was traced with."""
+    """A user's function, fixed as it is now, with its arrays and floats as leaves.
+
+    `jit` knows a function by its identity, so it would miss a change in a global or an attribute
+    that the function reads. This one is known by its operations instead. It takes arguments of the
+    shapes and dtypes that it was traced with.
+    """
 
     numbers: list[Array]
     program: _Program = eqx.field(static=True)

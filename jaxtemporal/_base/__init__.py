@@ -10,14 +10,13 @@ from ._arrays import (
     as_scalar,
     as_seed,
     bit_length,
-    check_fields,
     check_shape,
     float_dtype,
-    is_ours,
     ratio,
 )
 from ._display import Printable, format_numbers, format_status, format_table, html_table
 from ._files import locked, pack, replace_whole, unpack
+from ._parts import Domain, Part, check_fields, promised
 from ._status import (
     SolveError,
     Status,

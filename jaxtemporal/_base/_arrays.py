@@ -1,4 +1,4 @@
-"""Small array helpers shared by every layer."""
+"""Users' arguments as checked numbers and arrays, and two small operations on arrays."""
 
 import contextlib
 import operator
@@ -107,21 +107,6 @@ def as_scalar(value: Any, name: str) -> Any:
     if as_numbers(value, name).ndim:
         raise ValueError(f"{name} must be one number, not {value}.")
     return value
-
-
-def check_fields(module: Any) -> None:
-    """Name a field of a design or estimator that JAX cannot trace."""
-    for path, leaf in jax.tree.leaves_with_path(module):
-        if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float):
-            raise TypeError(
-                f"{type(module).__name__}{jax.tree_util.keystr(path)} is {leaf!r}, not a number or "
-                "an array. Declare the field with equinox.field(static=True)."
-            )
-
-
-def is_ours(thing: Any) -> bool:
-    """Whether a function, a class or an object's class is the package's, rather than a user's."""
-    return getattr(thing, "__module__", "").partition(".")[0] == "jaxtemporal"
 
 
 def check_shape(array: Array | np.ndarray, shapes: Sequence[tuple], message: str) -> None:

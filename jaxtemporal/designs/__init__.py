@@ -1,26 +1,38 @@
 """Rules for assigning arms to steps."""
 
-from ._bernoulli import Bernoulli
-from ._contract import DRAW, HOLD, Design, StatefulDesign, adapts, has_rule
-from ._markov import Markov
+from .._base import Domain
+from ._coins import Bernoulli, Markov
+from ._contract import (
+    DRAW,
+    HOLD,
+    Design,
+    Schedule,
+    Scheduled,
+    StatefulDesign,
+    adapts,
+    check_design,
+    has_rule,
+    schedule_of,
+)
 from ._online import Online
-from ._optimal_switchback import OptimalSwitchback, Scheduled
-from ._oracle import Oracle, Steered
+from ._oracle import Oracle
 from ._planning import known_model
-from ._regenerative import Cycling, OnlineRegenerative, Regenerative
-from ._switchback import Switchback
+from ._regenerative import OnlineRegenerative, Regenerative
+from ._switchback import OptimalSwitchback, Switchback
 
 __all__ = [
     "DRAW",
     "HOLD",
     "Bernoulli",
     "Design",
+    "Domain",
     "Markov",
     "Online",
     "OnlineRegenerative",
     "OptimalSwitchback",
     "Oracle",
     "Regenerative",
+    "Schedule",
     "StatefulDesign",
     "Switchback",
 ]

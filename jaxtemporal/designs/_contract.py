@@ -1,49 +1,185 @@
-"""What a design must supply."""
+"""What a design must supply, and what it may tell of itself."""
 
 import abc
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
+from .._base import Part
 from ..estimators import Estimator
-from ..markov import System, Tally
+from ..markov import Model, System, Tally
 
 DRAW = -1
 HOLD = -2
 
 
-class Design(eqx.Module):
-    """A rule for assigning arms. With only `init`, an arm is drawn at every step."""
+class Schedule(eqx.Module):
+    """When a design draws a new arm, in the terms for which `exact_error` has formulas.
+
+    Attributes:
+        window: the steps for which each arm is held, or None to draw at every step.
+        renewal: in place of a window, the only state in which arms are drawn.
+        order: "random" draws each window's arm, and "alternating" takes the arms in turn. "minimax"
+            draws too, but the run's first and last windows are twice as long.
+        horizon: the run's length, which "minimax" needs.
+
+    Examples:
+        >>> steps = jnp.arange(6)
+        >>> (Schedule(window=3).decide(steps, 0 * steps) == DRAW).tolist()
+        [True, False, False, True, False, False]
+    """
+
+    window: ArrayLike | None = None
+    renewal: ArrayLike | None = None
+    order: str = eqx.field(static=True, default="random")
+    horizon: ArrayLike | None = None
+
+    def __check_init__(self) -> None:
+        if self.order not in ("random", "alternating", "minimax"):
+            raise ValueError(f"order must be random, alternating or minimax, not {self.order!r}.")
+        if self.window is not None and self.renewal is not None:
+            raise ValueError("A schedule has a window or a renewal state, but not both.")
+        if self.window is None and self.order != "random":
+            raise ValueError(f"The order {self.order!r} needs a window.")
+
+    @property
+    def draws_every_step(self) -> bool:
+        """Whether no arm is ever held."""
+        return self.window is None and self.renewal is None
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether all windows have one length."""
+        return self.renewal is None and self.order != "minimax"
+
+    @property
+    def width(self) -> Int[Array, ""]:
+        """The steps in a regular window."""
+        return jnp.maximum(jnp.int32(1 if self.window is None else self.window), 1)
+
+    def decide(self, step: Array, state: Array) -> ArrayLike:
+        """The rule itself; see `Design.decide`."""
+        if self.renewal is not None:
+            return jnp.where(state == self.renewal, DRAW, HOLD)
+        if self.window is None:
+            return DRAW
+        index, age = jnp.divmod(step, self.width.astype(step.dtype))
+        holds = age > 0
+        if self.order == "minimax":
+            window, horizon = (jnp.asarray(x, step.dtype) for x in (self.window, self.horizon))
+            holds |= (step < 2 * window) | (step > horizon - 2 * window)
+        return jnp.where(holds, HOLD, index if self.order == "alternating" else DRAW)
+
+
+class Design(Part):
+    """A rule for assigning arms: a table of probabilities, and when to draw from it.
+
+    Only `init` is required, and an arm is then drawn at every step. To hold arms for longer, give
+    `as_schedule`, or for any other rule `decide`. To learn from the run, give `next_update` and
+    `update`.
+
+    Examples:
+        >>> class Cautious(Design):
+        ...     def init(self, model, steps):
+        ...         treated = jnp.where(jnp.arange(model.num_states) < 5, 0.5, 0.3)
+        ...         return jnp.stack([1 - treated, treated])
+        >>> from jaxtemporal import exact_error, models
+        >>> print(f"{exact_error(models.queue(10), Cautious()).mse:.4f}")
+        0.0185
+    """
 
     def plan(self, model: System, steps: ArrayLike) -> "Design":
-        """The design to run in this one's place, if `decide` depends on the model or horizon."""
+        """Give another design to run in this one's place, if the rule depends on the model.
+
+        Args:
+            model: the system to be run.
+            steps: the run's length.
+
+        Returns:
+            The design that runs; by default, this one.
+        """
         return self
 
     @abc.abstractmethod
     def init(self, model: System, steps: ArrayLike) -> Float[Array, "A S"]:
-        """The chance of each arm in each state, for a run of this many steps."""
+        """Give the first table.
+
+        Args:
+            model: the system to be run. A `Simulator` tells only `num_arms` and `num_states`.
+            steps: the run's length.
+
+        Returns:
+            The probability of each arm in each state.
+        """
+
+    def as_schedule(self) -> Schedule:
+        """Say when arms are drawn. It has no effect if `decide` is overridden.
+
+        Returns:
+            The schedule; by default, a draw at every step.
+        """
+        return Schedule()
 
     def decide(self, step: Array, state: Array) -> ArrayLike:
-        """`HOLD` the last step's arm, `DRAW` one from the table, or give an arm (modulo A).
+        """Say what to do at a step. The arguments broadcast together, so write it elementwise.
 
-        Anything but `HOLD` opens a window; step 0 always does. The arguments are integer arrays
-        that broadcast together, so write the rule elementwise.
+        Args:
+            step: the step's number, from 0.
+            state: the state before the step.
+
+        Returns:
+            `HOLD` to keep the last arm, `DRAW` to draw one from the table, or an arm's number
+            (modulo A). Anything but `HOLD` opens a window, and step 0 always does.
         """
-        return DRAW
+        return self.as_schedule().decide(step, state)
 
     def next_update(self, step: Array) -> Array | None:
-        """The first step after this one before which `update` runs, or None for a fixed design."""
+        """Say when `update` next runs.
+
+        Args:
+            step: the step before which it last ran, or 0.
+
+        Returns:
+            The step before which it runs again, or None if the design is fixed.
+        """
         return None
 
     def update(self, probabilities: Float[Array, "A S"], tally: Tally) -> Float[Array, "A S"]:
-        """A new table, given the current one and the run so far."""
+        """Learn from the run.
+
+        Args:
+            probabilities: the current table.
+            tally: the run so far.
+
+        Returns:
+            The new table.
+        """
         return probabilities
+
+    def limiting_design(self, model: Model, steps: ArrayLike) -> "Design | None":
+        """Promise that in a long run this design behaves like a fixed one.
+
+        Args:
+            model: the system to be run.
+            steps: the run's length.
+
+        Returns:
+            The design whose error `exact_error` gives for this one, or None to promise nothing.
+        """
+        return None
 
 
 class StatefulDesign(Design):
-    """An adaptive design that learns more than a table. Each run has its own copy of it."""
+    """An adaptive design that learns more than a table. Each run has its own copy of it.
+
+    Examples:
+        >>> from jaxtemporal import designs, models
+        >>> learning = designs.OnlineRegenerative().plan(models.queue(10), 1000)
+        >>> isinstance(learning, StatefulDesign), learning.observer
+        (True, CycleAverage())
+    """
 
     @property
     @abc.abstractmethod
@@ -51,15 +187,48 @@ class StatefulDesign(Design):
         """An estimator that reads the run's steps on the design's behalf."""
 
     @abc.abstractmethod
-    def revise(self, tally: Tally, observed: Any) -> Self:
-        """The design with new numbers, given its observer's accumulator. Runs before `update`."""
+    def revise(self, tally: Tally, observed: PyTree) -> Self:
+        """Learn from the run, just before each `update`.
+
+        Args:
+            tally: the run so far.
+            observed: the observer's accumulator.
+
+        Returns:
+            This design with new numbers.
+        """
 
 
-def has_rule(design: Design) -> bool:
-    """Whether the design does anything but draw at every step."""
-    return type(design).decide is not Design.decide
+class Scheduled(Design):
+    """A table and a schedule. Every fixed design with no rule of its own comes down to this."""
+
+    probabilities: Float[Array, "A S"]
+    schedule: Schedule
+
+    def init(self, model: System, steps: ArrayLike) -> Float[Array, "A S"]:
+        return self.probabilities
+
+    def as_schedule(self) -> Schedule:
+        return self.schedule
 
 
 def adapts(design: Design) -> bool:
     """Whether the design ever changes its table."""
     return design.next_update(jnp.int32(0)) is not None
+
+
+def has_rule(design: Design) -> bool:
+    """Whether the design does anything but draw at every step."""
+    return type(design).decide is not Design.decide or not design.as_schedule().draws_every_step
+
+
+def schedule_of(design: Design) -> Schedule | None:
+    """The design's schedule, if that and a fixed table are all there is to it."""
+    if adapts(design) or type(design).decide is not Design.decide:
+        return None
+    return design.as_schedule()
+
+
+def check_design(design: object) -> None:
+    if not isinstance(design, Design):
+        raise TypeError(f"design must be a design, such as designs.Bernoulli(), not {design!r}.")

@@ -1,6 +1,7 @@
 """The optimal design of whatever model the run so far suggests."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import ClassVar
 
 import equinox as eqx
 import jax
@@ -8,8 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from .._backend import is_eager, jit_solver
-from .._base import as_nonnegative, as_scalar
-from ..markov import System, Tally, arrivals, fit, solve_arms
+from .._base import Domain, as_nonnegative, as_scalar
+from ..markov import Model, System, Tally, arrivals, fit, solve_arms
 from ..optimal import (
     Constraints,
     Problem,
@@ -20,17 +21,18 @@ from ..optimal import (
     root_weights,
     with_floor,
 )
-from ._bernoulli import Bernoulli
-from ._constrained import replan
+from ._coins import Bernoulli
 from ._contract import Design
-from ._planning import exploring, next_refit
+from ._oracle import Oracle
+from ._planning import exploring, next_refit, replan
 
 # A fit is rough, and each solve starts from the last, so a few steps are enough.
 _MOST_STEPS = 4
-# The duality gap asked for is this many over the steps so far, so that κ converges as the fit does.
+# After n steps the duality gap asked for is this over n, so that κ converges as the fit does.
 _GAP_STEPS = 100
-# A plan must be reachable from where the run stands, this many times over.
+# In a stretch as long as the run so far, the fitted chains restart this many times.
 _RESTARTS = 16
+# This share of the exploration is spread evenly over the arms.
 _EVEN_EXPLORATION = 0.1
 
 
@@ -50,12 +52,21 @@ class Online(Design):
         literal: play (1 − ε) p + ε/A, where p is the fit's long-run optimal policy, and
             ε = `exploration` / √n after n steps. The rule as first published is
             `Online(growth=1, exploration=1, literal=True)`.
+
+    References:
+        Glynn, Johari and Rasouli, "Adaptive Experimental Design with Temporal Interference:
+        A Maximum Likelihood Approach", NeurIPS 2020.
+
+    Examples:
+        >>> [int(Online().next_update(jnp.int32(step))) for step in (0, 256, 512)]
+        [256, 512, 1024]
     """
 
-    growth: Any
-    exploration: Any
+    growth: float | Array
+    exploration: float | Array
     literal: bool = eqx.field(static=True)
     constraints: Constraints | None = None
+    avoids_lapack: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -101,7 +112,9 @@ class Online(Design):
             even = jnp.full(len(visits), 1 / len(visits), visits.dtype)
             floor = exploring(jnp.full_like(visits[0], steps), strength, even)
         else:
-            floor = exploring(visits.sum(axis=0), strength, _scouts(arms.stationary, visits))
+            floor = exploring(
+                visits.sum(axis=0), strength, _arms_to_explore(arms.stationary, visits)
+            )
         if self.constraints is None:
             best = minimise(problem, tolerance, probabilities, _MOST_STEPS)
             policy = with_floor(floor, best.point.policy)
@@ -110,6 +123,13 @@ class Online(Design):
             policy = replan(problem, self.constraints, losses, floor, probabilities, visits / steps)
         # A fit with nothing to go on leaves the table as it was.
         return jnp.where(jnp.isfinite(policy).all(), policy, probabilities)
+
+    def limiting_design(self, model: Model, steps: ArrayLike) -> Design:
+        oracle = Oracle(constraints=self.constraints, exploration=self.exploration)
+        return oracle.limiting_design(model, steps)
+
+    def tunable_fields(self) -> Mapping[str, Domain]:
+        return dict.fromkeys(("growth", "exploration"), Domain.FIXED)
 
 
 def _restarting(problem: Problem, tally: Tally, steps: Array) -> Problem:
@@ -122,12 +142,12 @@ def _restarting(problem: Problem, tally: Tally, steps: Array) -> Problem:
     # The run is in the state entered more often than left, unless it is back where it began.
     state = jnp.where(surplus.any(), surplus, visits).argmax()
     here = jax.nn.one_hot(state, len(visits), dtype=steps.dtype)
-    chance = _RESTARTS / (steps + _RESTARTS)
-    pattern, transitions = problem.pattern.restarting(problem.transitions, chance, here)
+    restart = _RESTARTS / (steps + _RESTARTS)
+    pattern, transitions = problem.pattern.restarting(problem.transitions, restart, here)
     return problem._replace(pattern=pattern, transitions=transitions)
 
 
-def _scouts(stationary: Float[Array, "A S"], visits: Array) -> Float[Array, " A"]:
+def _arms_to_explore(stationary: Float[Array, "A S"], visits: Array) -> Float[Array, " A"]:
     """Explore mostly with the arms that would, left alone, be in cells that are hardly known."""
     novelty = (stationary / (1 + visits)).sum(axis=1)
     return _EVEN_EXPLORATION / len(visits) + (1 - _EVEN_EXPLORATION) * novelty / novelty.sum()

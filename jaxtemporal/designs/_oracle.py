@@ -1,12 +1,12 @@
 """The optimal design for a known model, made safe for a finite run."""
 
-from typing import Any
+from collections.abc import Mapping
 
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from .._backend import is_eager, jit_solver, matmul
-from .._base import as_nonnegative
+from .._backend import add_up, is_eager, jit_solver, matmul
+from .._base import Domain, as_nonnegative
 from ..markov import Model, System, arm_transitions, check_model, each_chain, solve
 from ..optimal import (
     Constraints,
@@ -16,17 +16,16 @@ from ..optimal import (
     optimal_design,
     with_floor,
 )
-from ._constrained import explore_within
+from ._coins import Markov
 from ._contract import DRAW, Design
-from ._markov import Markov
-from ._planning import Planner, exploring, known_model
+from ._planning import Planner, explore_within, exploring, known_model
 
-# A policy that crosses its own occupancy this many times in a run needs no steering.
+# A policy needs no steering if it can reach its busiest state this many times over in a run.
 _ENOUGH_CROSSINGS = 50
 # Steering holds an arm for this many times the mean time that it needs to arrive.
 _STEERING_MARGIN = 2
-_STEERING_SHARE = 0.05
-_MOST_ROUNDS = 16
+# A run has as many rounds as keep the steering within this share of it, up to a limit.
+_STEERING_SHARE, _MOST_ROUNDS = 0.05, 16
 # An arm is astray in a state that it would visit less often than this in a run of its own.
 _VISITS_AT_HOME = 10
 
@@ -46,10 +45,20 @@ class Oracle(Planner):
         constraints: as in `optimal_design`. Exploration keeps within them. Steering keeps the cap
             and the budget only roughly, and a floor rules it out.
         exploration: zero gives the literal policy, with no steering either.
+
+    References:
+        Glynn, Johari and Rasouli, "Adaptive Experimental Design with Temporal Interference:
+        A Maximum Likelihood Approach", NeurIPS 2020.
+
+    Examples:
+        >>> from jaxtemporal import models
+        >>> table = Oracle().init(models.queue(10), 100_000)
+        >>> print(f"{table[1, 0]:.1f} when empty, and {table[1, 9]:.1f} when full")
+        0.5 when empty, and 0.8 when full
     """
 
     model: Model | None
-    exploration: Any
+    exploration: float | Array
     constraints: Constraints | None = None
 
     def __init__(
@@ -73,8 +82,19 @@ class Oracle(Planner):
             return Markov(steered.probabilities)
         return steered
 
+    def limiting_design(self, model: Model, steps: ArrayLike) -> Design:
+        planned = self.plan(model, steps)
+        if not isinstance(planned, _Steered):
+            return planned
+        # Steering gives each arm the share that the literal policy has in the long run.
+        literal = optimal_design(known_model(self.model, model), self.constraints).probabilities
+        return Markov(jnp.where(planned.holds.any(), literal, planned.probabilities))
 
-class Steered(Design):
+    def tunable_fields(self) -> Mapping[str, Domain]:
+        return {"exploration": Domain.FIXED}
+
+
+class _Steered(Design):
     """A Markov design in rounds, in each of which arm a's turn starts at `turns[a]`.
 
     The arm is held for the first `holds[a]` steps of its turn, and wherever it is `astray`.
@@ -91,7 +111,7 @@ class Steered(Design):
 
     def decide(self, step: Array, state: Array) -> Array:
         time = step % self.round_length
-        arm = jnp.searchsorted(self.turns, time, "right", method="compare_all") - 1
+        arm = add_up(jnp.int32(time >= turn) for turn in self.turns) - 1
         steer = (time - self.turns[arm] < self.holds[arm]) | self.astray[arm, state]
         return jnp.where(steer, arm, DRAW)
 
@@ -103,7 +123,7 @@ def _make_safe(
     constraints: Constraints | None,
     exploration: Array,
     steps: Array,
-) -> Steered:
+) -> _Steered:
     horizon, strength = (jnp.asarray(value, best.kappa.dtype) for value in (steps, exploration))
     strength = jnp.where(strength >= 0, strength, jnp.nan)
     shares = best.kappa.sum(axis=0)
@@ -135,4 +155,4 @@ def _make_safe(
     by_arm = best.kappa.sum(axis=1)
     turns = round_length * (jnp.cumsum(by_arm) - by_arm)
     astray = is_slow & (stationary[:-1] * horizon < _VISITS_AT_HOME)
-    return Steered(policy, jnp.int32(round_length), jnp.int32(turns), jnp.int32(holds), astray)
+    return _Steered(policy, jnp.int32(round_length), jnp.int32(turns), jnp.int32(holds), astray)

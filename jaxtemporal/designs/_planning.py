@@ -1,11 +1,32 @@
-"""What designs that plan, before the run or during it, have in common."""
+"""What designs that plan, before the run or during it, have in common.
+
+An optimal policy starves the cells that it gives little weight, yet a fit needs them. So these
+designs *explore*: they give each arm a least probability, which fades as its state is visited.
+With constraints, that floor joins the problem, so that exploration is paid for out of them.
+"""
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
+from .._base import no_derivative
 from ..markov import Model, System
+from ..optimal import (
+    BUDGET,
+    CAP,
+    Constraints,
+    Limits,
+    OptimalDesign,
+    Problem,
+    as_limits,
+    minimise,
+    overruns,
+    solve_design,
+    with_floor,
+)
 from ._contract import Design
 
+# A fit to fewer steps is too rough to plan on.
 FIRST_REFIT = 256
 
 
@@ -33,13 +54,79 @@ def known_model(given: Model | None, simulated: System) -> Model:
     return known
 
 
-def exploring(visits: Array, strength: ArrayLike, chances: Float[Array, " A"]) -> Array:
-    """In a state with so many visits, give a share strength / √visits of the draws to `chances`."""
+def exploring(visits: Array, strength: ArrayLike, arms: Float[Array, " A"]) -> Float[Array, "A S"]:
+    """A floor that gives a share strength / √visits of each state's draws to this law of arms."""
     share = jnp.where(strength == 0, 0, jnp.minimum(strength / jnp.sqrt(visits), 1))
-    return chances[:, None] * share[None]
+    return arms[:, None] * share[None]
 
 
 def next_refit(step: Array, growth: ArrayLike) -> Array:
     """The step by which the run has grown by this factor."""
     grown = step.astype(jnp.float32) * jnp.float32(growth)
     return jnp.clip(grown, FIRST_REFIT, 2.1e9).astype(jnp.int32)
+
+
+# On a known model, exploration is halved until it adds at most this factor to the variance.
+_DEAREST_EXPLORATION = 1.25
+_MOST_HALVINGS = 10
+# On a fit, exploration is cut to fit a quarter of the budget, but to no less than 2% of its size.
+_EXPLORING_BUDGET, _LEAST_EXPLORATION = 0.25, 0.02
+# An overrun is repaid within a quarter of the run so far, by cutting the limit by at most 75%.
+_CATCH_UP, _DEEPEST_CUT = 0.25, 0.75
+# A fit is rough, so a loose solve of it is enough.
+_MOST_STEPS, _GAP = 24, 2e-3
+
+
+def explore_within(
+    model: Model, best: OptimalDesign, constraints: Constraints, floor: Array
+) -> Float[Array, "A S"]:
+    """Solve again with the exploration as a floor, so that the constraints pay for it."""
+    model, best, constraints, floor = no_derivative(
+        (model, best, constraints, floor), "An Oracle with constraints", "Use optimal_design."
+    )
+
+    def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        halvings = carry[0]
+        found = solve_design(model, constraints, None, floor / 2**halvings)
+        affordable = found.variance <= _DEAREST_EXPLORATION * best.variance
+        policy = jnp.where(affordable, found.probabilities, best.probabilities)
+        return halvings + 1, policy, ~affordable & (halvings < _MOST_HALVINGS)
+
+    start = jnp.zeros_like(best.variance), best.probabilities, best.status == 0
+    return lax.while_loop(lambda carry: carry[2], attempt, start)[1]
+
+
+def replan(
+    problem: Problem,
+    constraints: Constraints,
+    losses: Float[Array, "A S"],
+    exploring: Float[Array, "A S"],
+    policy: Float[Array, "A S"],
+    shares: Float[Array, "A S"],
+) -> Float[Array, "A S"]:
+    """The next policy, from the last, for a run that has spent these shares of its steps."""
+    cost = (exploring * shares.sum(axis=0)[None] * jnp.maximum(losses, 0)).sum()
+    affordable = jnp.fmin(_EXPLORING_BUDGET * constraints.max_lost_reward / cost, 1)
+    limits = as_limits(constraints, losses, exploring * jnp.maximum(affordable, _LEAST_EXPLORATION))
+
+    def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        """If the cap and the budget cannot both be kept, try again without the budget."""
+        bounds = carry[0]
+        stretch = problem._replace(limits=limits._replace(bounds=bounds))
+        end = minimise(stretch, jnp.asarray(_GAP, bounds.dtype), policy, _MOST_STEPS)
+        overrun, size = overruns(stretch, end.point.kappa)
+        again = (overrun[CAP] > _GAP * size[CAP]) & (bounds[BUDGET] < jnp.inf)
+        return bounds.at[BUDGET].set(jnp.inf), with_floor(limits.floor, end.point.policy), again
+
+    start = _tightened(limits, shares), policy, jnp.bool_(True)
+    return lax.while_loop(lambda carry: carry[2], attempt, start)[1]
+
+
+def _tightened(limits: Limits, shares: Array) -> Float[Array, " 2"]:
+    """The limits for the next stretch, lowered to repay what the run has overspent."""
+    floor, costs, bounds = limits
+    spent = (shares[..., None] * costs).sum(axis=(0, 1))
+    forced = (floor * costs[..., CAP]).sum(axis=0).max()
+    room = abs(bounds).at[CAP].add(-forced)
+    cut = jnp.minimum((spent - bounds) / _CATCH_UP, _DEEPEST_CUT * room)
+    return bounds - jnp.where(spent > bounds, cut, 0)

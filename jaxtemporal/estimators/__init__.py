@@ -2,7 +2,19 @@
 
 from ..inference import Estimate
 from ..markov import Block
-from ._contract import Estimator, LaneEstimator, RunShape, TallyEstimator, check_estimator
+from ._contract import (
+    Estimator,
+    LaneEstimator,
+    Limit,
+    LinearForm,
+    LongRun,
+    RunShape,
+    TallyEstimator,
+    check_estimator,
+    linear_form_of,
+    needs_only_tally,
+    reads_lanes,
+)
 from ._cycle_average import CycleAverage, Cycles
 from ._differences_in_q import DifferencesInQ, slopes
 from ._horvitz_thompson import HorvitzThompson
@@ -17,6 +29,7 @@ __all__ = [
     "Estimate",
     "Estimator",
     "HorvitzThompson",
+    "LinearForm",
     "RunShape",
     "SampleAverage",
     "TallyEstimator",

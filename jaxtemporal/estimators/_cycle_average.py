@@ -1,6 +1,6 @@
 """The sample average of a regenerative design, with the interval that its cycles give."""
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -10,7 +10,7 @@ from .._backend import scan_steps
 from .._base import Status, ratio, require
 from ..inference import Estimate, student_quantile
 from ..markov import Block, against_control, previous
-from ._contract import LaneEstimator, RunShape
+from ._contract import LaneEstimator, LinearForm, RunShape
 
 
 class Cycles(NamedTuple):
@@ -82,7 +82,15 @@ class CycleAverage(LaneEstimator):
     That is exact when every window starts in one state, as under `Regenerative`. An arm's mean then
     has variance Σ (Y − ατ)² / (Σ τ)², over its cycles' rewards Y and lengths τ. The interval is
     infinite if an arm has only one cycle.
+
+    Examples:
+        >>> from jaxtemporal import designs, exact_error, models
+        >>> error = exact_error(models.two_state(), designs.Regenerative(), CycleAverage())
+        >>> bool(abs(error.bias) < 0.001)
+        True
     """
+
+    avoids_lapack: ClassVar[bool] = True
 
     def init(self, shape: RunShape) -> Cycles:
         zeros = jnp.zeros(shape.num_arms, shape.dtype)
@@ -113,3 +121,6 @@ class CycleAverage(LaneEstimator):
             require((steps > 0).all(), Status.NOT_IDENTIFIED),
             against_control(student_quantile(shares)),
         )
+
+    def linear_form(self) -> LinearForm:
+        return LinearForm(batched=False)

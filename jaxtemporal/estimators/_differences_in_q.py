@@ -1,4 +1,6 @@
-"""The slope of the long-run reward in the chance of treatment, at a fair coin."""
+"""The slope of the long-run reward in the probability of treatment, at a fair coin."""
+
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -7,8 +9,17 @@ from jaxtyping import Array, Float
 from .._backend import add_up, cell_sums, jit_solver, matmul, row_sums
 from .._base import Status, first_failure, raise_on_failure, require
 from ..inference import SMOOTHED_FIT, Estimate
-from ..markov import Model, Tally, check_every_arm_ran, check_model, fit, solve
-from ._contract import TallyEstimator
+from ..markov import (
+    Model,
+    Tally,
+    arm_transitions,
+    by_edge,
+    check_every_arm_ran,
+    check_model,
+    fit,
+    solve,
+)
+from ._contract import Limit, LongRun, TallyEstimator
 
 
 class DifferencesInQ(TallyEstimator):
@@ -19,13 +30,32 @@ class DifferencesInQ(TallyEstimator):
 
     Its bias is of third order in the arms' difference, and it never has to guess where one arm
     alone would go. The standard error is by the delta method, and measures noise alone.
+
+    Examples:
+        >>> from jaxtemporal import designs, exact_error, models
+        >>> error = exact_error(models.queue(10), designs.Bernoulli(), DifferencesInQ())
+        >>> print(f"{error.bias:.3f}")  # of an effect of 1.727
+        0.005
     """
+
+    ignores_labels: ClassVar[bool] = True
+    avoids_lapack: ClassVar[bool] = True
 
     def finish(self, accumulator: Tally) -> Estimate:
         check_every_arm_ran(accumulator)
         estimate = _estimate(accumulator)
         raise_on_failure(estimate.status, "Differences-in-Q")
         return estimate
+
+    def large_sample_limit(self, run: LongRun) -> Limit:
+        """The estimator's own result, on a run so long that no cell is thin."""
+        model, steps = run.model, float(jnp.finfo(run.kappa.dtype).eps) ** -2
+        rewards = (by_edge(model, each) for each in (model.rewards, model.reward_variance))
+        fitted = Model(arm_transitions(model), *rewards, pattern=model.pattern)
+        found = slopes(fitted, run.kappa * steps)
+        bias, variance = found.estimate - run.effect, found.standard_error**2 * steps
+        law = jnp.broadcast_to(run.kappa.sum(axis=0, keepdims=True), run.kappa.shape)
+        return Limit(bias, variance, law, found.status)
 
 
 @jit_solver
@@ -37,14 +67,14 @@ def slopes(model: Model, visits: Array) -> Estimate:
     """The estimate, were this model the fit to so many visits."""
     check_model(model)
 
-    def against_control(arm: Array) -> tuple[Array, Array, Array]:
+    def for_treatment(arm: Array) -> tuple[Array, Array, Array]:
         arrays = model.transitions, model.rewards, model.reward_variance, visits
         *pair, counts = (jnp.stack([each[0], each[arm]]) for each in arrays)
         return _slope(Model(*pair, pattern=model.pattern), counts)
 
     if model.num_arms == 2:
         return Estimate.with_interval(*_slope(model, visits))
-    values, errors, statuses = jax.vmap(against_control)(jnp.arange(1, model.num_arms))
+    values, errors, statuses = jax.vmap(for_treatment)(jnp.arange(1, model.num_arms))
     return Estimate.with_interval(values, errors, first_failure(*statuses))
 
 
@@ -55,7 +85,7 @@ def _slope(pair: Model, counts: Array) -> tuple[Array, Array, Array]:
     law = chain.stationary
 
     def potential(by_state: Array) -> Array:
-        """At the end of each edge."""
+        """The potential of these rewards, at the state that each edge leads to."""
         return pair.pattern.ahead(chain.potential(by_state - matmul(law, by_state)))
 
     # Rewards are measured from one that is often paid, so that an offset costs no digits.

@@ -1,6 +1,6 @@
 """Inverse-probability weights on the steps that have had one arm for long enough."""
 
-from typing import Any, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -10,11 +10,12 @@ from .._backend import BLOCK, is_eager, scan_steps
 from .._base import Status, as_count, first_failure, require
 from ..inference import Batches, Estimate, compare_ratios
 from ..markov import Block, previous
-from ._contract import LaneEstimator, RunShape
+from ._contract import LaneEstimator, LinearForm, RunShape
 
 _LONGEST_CARRYOVER = 1_000_000
 # Carryovers up to this share one compilation; a traced one cannot be longer.
 _LEAST_MEMORY = 1024
+# A batch lasts at least this many carryovers, so that only its neighbours depend on it.
 _CARRYOVERS_A_BATCH = 4
 
 
@@ -22,15 +23,15 @@ class _Sums(NamedTuple):
     batches: Batches
     origin: Float[Array, "*lanes"]
     last_arm: Int[Array, "*lanes"]
-    # The current streak of one arm: one over its chance, and its length.
+    # The current streak of one arm: one over its probability, and its length.
     streak: Float[Array, "2 *lanes"]
-    # For each recent step, one over the chance of its streak's earlier windows.
+    # For each recent step, one over the probability of its streak's earlier windows.
     recent: Float[Array, "memory *lanes"]
     certain: Bool[Array, "*lanes"]
 
 
 class HorvitzThompson(LaneEstimator):
-    """Weight each step whose last m + 1 arms agree by one over the chance that they do.
+    """Weight each step whose last m + 1 arms agree by one over the probability that they do.
 
     This is the estimator of Bojinov, Simchi-Levi and Zhao. It is unbiased if an arm's effect is
     gone after m steps, and windows are fixed in time and drawn at random. A run is "not
@@ -41,11 +42,19 @@ class HorvitzThompson(LaneEstimator):
         carryover: m, up to 1,000,000.
         normalised: divide by each arm's sum of weights, as Hájek does. That gives up exact
             unbiasedness for far less variance when the rewards' mean is far from zero.
+
+    Examples:
+        >>> from jaxtemporal import designs, exact_error, models
+        >>> design = designs.OptimalSwitchback(9)
+        >>> error = exact_error(models.two_state(), design, HorvitzThompson(9))
+        >>> bool(error.exact), bool(abs(error.bias) < 0.001)
+        (True, True)
     """
 
-    carryover: Any
+    carryover: int | Array
     normalised: bool = eqx.field(static=True)
     _memory: int = eqx.field(static=True, repr=False)
+    avoids_lapack: ClassVar[bool] = True
 
     def __init__(self, carryover: ArrayLike, *, normalised: bool = False) -> None:
         self.carryover = as_count(carryover, "carryover", 0, _LONGEST_CARRYOVER)
@@ -92,9 +101,12 @@ class HorvitzThompson(LaneEstimator):
         )
         return compare_ratios(totals, weights, inflation).unless(status)
 
+    def linear_form(self) -> LinearForm:
+        return LinearForm(self.carryover, streaks=True, weighted=True, normalised=self.normalised)
+
 
 def _follow_streaks(before: Array, switched: Array, block: Block) -> Float[Array, "T 2 lanes"]:
-    """At each step, one over the chance of the streak so far, and its length."""
+    """At each step, one over the probability of the streak so far, and its length."""
     is_length = jnp.arange(2)[:, None] == 1
 
     def extend(streak: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -1,12 +1,13 @@
 """The effect of the fitted chains."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from .._backend import jit_solver
-from .._base import Status, as_nonnegative, first_failure, raise_on_failure, require
+from .._base import Domain, Status, as_nonnegative, first_failure, raise_on_failure, require
 from ..inference import Estimate, fit_support
 from ..markov import (
     DEFAULT_PRIOR,
@@ -18,29 +19,36 @@ from ..markov import (
     fit,
     solve_arms,
 )
-from ..optimal import effect_variances
-from ._contract import TallyEstimator
+from ..optimal import effect_variances, reach_status
+from ._contract import Limit, LongRun, TallyEstimator
 
 
 class MLE(TallyEstimator):
     """Fit each arm's chain, and take the difference of their long-run rewards.
 
-    The standard error is the root of Σ π² σ² / visits, from the fit. It assumes that the state is
-    Markov.
+    The estimate is π(1)·r(1) − π(0)·r(0), and its variance is Σ π² σ² / visits, both from the fit.
+    That variance assumes that the state is Markov.
 
     The status is "not identified" if a fitted arm spends over a third of its time in cells visited
     at most once. Without a prior, any thin cell can trap the fit, so the limit is then 1% of the
     time in cells visited fewer than 30 times.
 
     Args:
-        prior: as in `fit`. Zero gives the literal MLE.
+        prior: the pseudo-counts of each cell, as in `fit`. Zero gives the literal MLE.
 
-    >>> tally = Tally.from_path([0] * 7, [0, 1, 0, 1, 0, 1], [1.0, 4.0, 2.0, 5.0, 3.0, 6.0])
-    >>> print(MLE().finish(tally).estimate)
-    3.0
+    References:
+        Glynn, Johari and Rasouli, "Adaptive Experimental Design with Temporal Interference:
+        A Maximum Likelihood Approach", NeurIPS 2020.
+
+    Examples:
+        >>> tally = Tally.from_path([0] * 7, [0, 1, 0, 1, 0, 1], [1.0, 4.0, 2.0, 5.0, 3.0, 6.0])
+        >>> print(MLE().finish(tally).estimate)
+        3.0
     """
 
-    prior: Any
+    prior: float | Array
+    ignores_labels: ClassVar[bool] = True
+    avoids_lapack: ClassVar[bool] = True
 
     def __init__(self, *, prior: ArrayLike = DEFAULT_PRIOR) -> None:
         self.prior = as_nonnegative(prior, "prior")
@@ -50,6 +58,14 @@ class MLE(TallyEstimator):
         estimate = _estimate(accumulator, self.prior)
         raise_on_failure(estimate.status, "The MLE")
         return estimate
+
+    def large_sample_limit(self, run: LongRun) -> Limit:
+        variance = effect_variances(run.arms, run.kappa)
+        reached = reach_status(run.arms, run.kappa, run.policy)
+        return Limit(jnp.zeros_like(variance), variance, run.arms.stationary, reached)
+
+    def tunable_fields(self) -> Mapping[str, Domain]:
+        return {"prior": Domain.FIXED}
 
 
 @jit_solver

@@ -1,15 +1,16 @@
 """The difference in mean reward between the arms' steps."""
 
-from typing import Any, Literal, NamedTuple
+from collections.abc import Mapping
+from typing import ClassVar, Literal, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from .._base import Status, as_count, require
+from .._base import Domain, Status, as_count, require
 from ..inference import Batches, Estimate, compare_ratios
 from ..markov import Block, latest, previous
-from ._contract import LaneEstimator, RunShape
+from ._contract import LaneEstimator, LinearForm, RunShape
 
 
 class _Sums(NamedTuple):
@@ -31,10 +32,20 @@ class SampleAverage(LaneEstimator):
         burn_in: the number of steps to drop at the start of a window.
         after: "window" drops them from every window; "switch" only after the arm has changed, and
             at the start of the run.
+
+    References:
+        Hu and Wager, "Switchback Experiments under Geometric Mixing", for the burn-in.
+
+    Examples:
+        >>> from jaxtemporal import designs, exact_error, models
+        >>> model, design = models.queue(10), designs.Switchback(100, "alternating")
+        >>> [round(float(exact_error(model, design, SampleAverage(b)).bias), 2) for b in (0, 50)]
+        [-0.52, -0.15]
     """
 
-    burn_in: Any
+    burn_in: int | Array
     after: str = eqx.field(static=True)
+    avoids_lapack: ClassVar[bool] = True
 
     def __init__(
         self, burn_in: ArrayLike = 0, after: Literal["window", "switch"] = "window"
@@ -63,3 +74,9 @@ class SampleAverage(LaneEstimator):
         counts, totals = accumulator.batches.sums
         valid = require(self.burn_in >= 0, Status.INVALID_INPUT)
         return compare_ratios(totals, counts.astype(totals.dtype)).unless(valid)
+
+    def linear_form(self) -> LinearForm:
+        return LinearForm(self.burn_in, streaks=self.after == "switch")
+
+    def tunable_fields(self) -> Mapping[str, Domain]:
+        return {"burn_in": Domain.NONNEGATIVE_INTEGER}

@@ -1,7 +1,8 @@
-"""The error of an estimator that averages rewards.
+"""The error of an estimator that has a linear form.
 
-With fixed divisors it is a weighted sum. With random ones it is replaced by its linear part: the
-sum of the rewards' distances from their usual mean, over the divisor's mean.
+With fixed divisors it is a weighted sum of rewards, whose moments are exact. With random ones it is
+replaced by its linear part: the sum of the rewards' distances from their typical mean, over the
+divisor's mean.
 """
 
 import functools
@@ -10,20 +11,33 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
-from .._backend import greatest_in_batch, matmul
+from .._backend import add_up, cell_sums, greatest_in_batch, matmul
 from .._base import Status, first_failure, ratio, require
-from ..markov import Model, arm_transitions, by_edge, by_state
+from ..markov import (
+    Chain,
+    Model,
+    Pattern,
+    against_control,
+    arm_transitions,
+    by_edge,
+    by_state,
+    solve,
+)
 from ..optimal import mixed_chain
-from ._moments import iterate
-from ._schedule import Average, Schedule, for_powers, remembering
-from ._sums import Draws, alternating_sum, drawn_sum, usual_law
-from ._windows import Row, lay_out
+from ._forms import Allocation, Average, for_powers, remembering
+from ._moments import Row, lay_out, take_turns
+from ._sums import Draws, alternating_sum, drawn_sum, mean_law
 
 
 def average_error(
-    model: Model, stationary: Array, schedule: Schedule, average: Average, law: Array, steps: Array
+    model: Model,
+    stationary: Array,
+    schedule: Allocation,
+    average: Average,
+    law: Array,
+    steps: Array,
 ) -> tuple[Array, Array, Array]:
     """Each effect's bias and variance, and a status."""
     model = for_powers(model)
@@ -53,7 +67,7 @@ def average_error(
 
 
 def _alternating_error(
-    row: Row, schedule: Schedule, average: Average, law: Array, steps: Array
+    row: Row, schedule: Allocation, average: Average, law: Array, steps: Array
 ) -> tuple[Array, Array, Array]:
     divisors = schedule.turns(steps, average.lag).astype(law.dtype)
     total = functools.partial(alternating_sum, law=law)
@@ -62,18 +76,20 @@ def _alternating_error(
 
 
 def _drawn_error(
-    row: Row, schedule: Schedule, average: Average, law: Array, gains: Array, steps: Array
+    row: Row, schedule: Allocation, average: Average, law: Array, gains: Array, steps: Array
 ) -> tuple[Array, Array, Array]:
     policy = schedule.policy
     weights = ratio(jnp.ones_like(policy), policy) if average.weighted else jnp.ones_like(policy)
     draws = Draws(policy, policy * weights, policy * weights * weights)
-    usual = usual_law(law, mixed_chain(row.regular.moves, policy), row.regulars)
-    chances, earnings = _chances_and_earnings(row, draws, usual, average.memories[-1])
+    typical = mean_law(law, mixed_chain(row.regular.moves, policy), row.regulars)
+    step_weights, earnings = _weights_and_earnings(row, draws, typical, average.memories[-1])
     counted = _drawn_steps(row, average, steps).astype(law.dtype)
-    divisors = matmul(chances, counted)
+    divisors = matmul(step_weights, counted)
     identified = (divisors > 0).all()
     if average.normalised:
-        centres = ratio(earnings.sum(axis=1), matmul(chances, row.lengths[1].astype(law.dtype)))
+        centres = ratio(
+            earnings.sum(axis=1), matmul(step_weights, row.lengths[1].astype(law.dtype))
+        )
     else:
         centres, divisors = -gains, jnp.full_like(gains, counted.sum())
         identified &= (policy > 0).all()
@@ -82,11 +98,11 @@ def _drawn_error(
         # A long memory is slow, so it is used only if some element of a batch needs it.
         sums = [functools.partial(drawn_sum, memory=each) for each in average.memories]
         chosen = functools.partial(lax.switch, greatest_in_batch(row.back), sums)
-        return (jax.checkpoint(chosen) if len(sums) > 1 else chosen)(row, draws, law, usual)
+        return (jax.checkpoint(chosen) if len(sums) > 1 else chosen)(row, draws, law, typical)
 
     bias, variance = _for_each_effect(total, row, divisors, centres, steps)
     if average.normalised:
-        variance *= schedule.few_windows(matmul(policy, usual), steps)
+        variance *= schedule.few_windows(matmul(policy, typical), steps)
     return bias, variance, identified
 
 
@@ -100,7 +116,7 @@ def _for_each_effect(
     arms, steps = jnp.eye(len(centres), dtype=centres.dtype), steps.astype(centres.dtype)
 
     def error(contrast: Array) -> tuple[Array, Array]:
-        mean, variance = total(row.paying(contrast * ratio(steps, divisors), -centres))
+        mean, variance = total(row.rescaled(contrast * ratio(steps, divisors), -centres))
         return matmul(contrast, centres) + mean / steps, variance / steps / steps
 
     contrasts = arms[1:] - arms[:1]
@@ -116,14 +132,75 @@ def _drawn_steps(row: Row, average: Average, steps: Array) -> Array:
     return jnp.stack([early, late])
 
 
-def _chances_and_earnings(row: Row, draws: Draws, usual: Array, memory: int) -> tuple[Array, Array]:
-    """The usual weight of an early and a late step on each arm, and each part's weighted reward."""
+def _weights_and_earnings(
+    row: Row, draws: Draws, typical: Array, memory: int
+) -> tuple[Array, Array]:
+    """The typical weight of an early and a late step on each arm, and each part's weighted reward."""
 
     def onward(laws: Array, _: Array | None, constants: tuple) -> Array:
         once, moves = constants
         return once * jax.vmap(matmul)(laws, moves)
 
     constants = draws.once, row.regular.moves
-    late = iterate(onward, draws.once * usual[None], constants, row.back, memory - 1)
+    late = take_turns(onward, draws.once * typical[None], constants, row.back, memory - 1)
     laws = jnp.stack([onward(late, None, constants), late], axis=1)
     return laws.sum(axis=2), (laws * row.regular.mean).sum(axis=2)
+
+
+def limit_of_average(model: Model, policy: Array, effect: Array) -> tuple[Array, Array, Array]:
+    """A plain average's bias, n times its variance and a status, if each step draws its arm.
+
+    These are large-n values, which need no power of a chain, and so suit a model of any size.
+    """
+    transitions, rewards = arm_transitions(model), by_edge(model, model.rewards)
+    chain = solve(model.pattern, mixed_chain(transitions, policy))
+    kappa = policy * chain.stationary[None]
+    shares = kappa.sum(axis=1)
+
+    def arm_means(values: Array) -> Float[Array, " A"]:
+        return ratio((kappa * cell_sums(transitions * values)).sum(axis=1), shares)
+
+    # Measured twice, so that an offset costs no digits.
+    rewards -= arm_means(rewards)[0]
+    means = arm_means(rewards)
+
+    def variance(contrast: Float[Array, " A"]) -> Array:
+        scales = ratio(contrast, shares)[:, None, None]
+        terms = scales * (rewards - means[:, None, None])
+        noise = scales**2 * by_edge(model, model.reward_variance)
+        return _markov_variance(chain, model.pattern, policy, transitions, terms, noise)
+
+    arms = jnp.eye(len(policy), dtype=policy.dtype)
+    variances = lax.map(variance, arms[1:] - arms[:1]).reshape(effect.shape)
+    status = first_failure(chain.status, require((shares > 0).all(), Status.NOT_IDENTIFIED))
+    return against_control(means - means[0]) - effect, variances, status
+
+
+def variance_of_mean(model: Model, schedule: Allocation, law: Array, steps: Array) -> Array:
+    """n times the variance of the mean reward of all n steps, whichever arms they ran."""
+    model = model if schedule.draws_every_step else for_powers(model)
+    edges = [arm_transitions(model), by_edge(model, model.rewards)]
+    pattern, edges = model.pattern, [*edges, by_edge(model, model.reward_variance)]
+    if schedule.renewal is not None:
+        schedule, law, edges = remembering(schedule, law, edges)
+    if schedule.window is None:
+        chain = solve(pattern, mixed_chain(edges[0], schedule.policy))
+        return _markov_variance(chain, pattern, schedule.policy, *edges)
+    row = lay_out(*edges, schedule=schedule, average=Average(), steps=steps)
+    if schedule.order == "alternating":
+        _, variance = alternating_sum(row, law)
+    else:
+        _, variance = drawn_sum(row, Draws(*[schedule.policy] * 3), law, law, memory=1)
+    return variance / steps.astype(variance.dtype)
+
+
+def _markov_variance(
+    chain: Chain, pattern: Pattern, policy: Array, transitions: Array, terms: Array, noise: Array
+) -> Array:
+    """The limit of n times the variance of the terms' mean: E(term + g(X′) − g(X) − α)²."""
+    earned = add_up(policy * cell_sums(transitions * terms))
+    mean = matmul(chain.stationary, earned)
+    increments = terms - mean + pattern.rises(chain.potential(earned - mean))[None]
+    return (
+        policy * chain.stationary[None] * cell_sums(transitions * (increments**2 + noise))
+    ).sum()

@@ -1,7 +1,7 @@
 """An estimator's bias and variance at a finite horizon, with no simulation."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,18 +15,26 @@ from .._base import (
     first_failure,
     has_failed,
     nan_on_failure,
+    promised,
     raise_on_failure,
     require,
 )
-from ..designs import Design, Online, OnlineRegenerative, Oracle
-from ..estimators import MLE, DifferencesInQ, Estimator, check_estimator
+from ..designs import Design, check_design
+from ..estimators import (
+    MLE,
+    Estimator,
+    TallyEstimator,
+    check_estimator,
+    linear_form_of,
+    needs_only_tally,
+)
+from ..inference import LEAST_COVERED
 from ..markov import Model, check_model, normalised, solve_arms
 from ..optimal import normalised_policy
-from ..simulation import as_law, check_coverage
-from ._averages import average_error
-from ._limits import limit_of_average
-from ._occupancy import fit_error
-from ._schedule import Average, Schedule, as_average, as_schedule, is_plain, settled_plan
+from ..simulation import Start, as_law, check_coverage, make_plan
+from ._averages import average_error, limit_of_average
+from ._forms import Allocation, Average, NoFormulaError, as_average
+from ._tallies import tally_limit
 
 
 class ExactError(Printable):
@@ -38,6 +46,12 @@ class ExactError(Printable):
         mse: its mean squared error.
         exact: whether these hold at this horizon. Otherwise they are large-n values.
         status: see `Status`.
+
+    Examples:
+        >>> from jaxtemporal import designs, models
+        >>> error = exact_error(models.queue(10), designs.Bernoulli())
+        >>> print(f"{error.mse:.4f} {error.exact}")
+        0.0108 False
     """
 
     bias: Float[Array, "*effects"]
@@ -51,68 +65,111 @@ class ExactError(Printable):
         return super().__repr__() + "\n  These are large-n values." * approximate
 
 
+class Prediction(NamedTuple):
+    """An error, and what the power functions need beside it.
+
+    Attributes:
+        supported: whether the run is long enough for a fit to be near its limit.
+        calibration: see `Limit`.
+    """
+
+    error: ExactError
+    schedule: Allocation
+    supported: Bool[Array, ""]
+    calibration: Float[Array, "*effects"] | None
+
+
 def exact_error(
     model: Model,
     design: Design,
     estimator: Estimator | None = None,
     *,
-    steps: Any = 100_000,
-    start: Any = None,
+    steps: float | Array = 100_000,
+    start: Start = None,
 ) -> ExactError:
-    """What `simulate` would measure with endless replications. The arguments are the same.
+    """Work out what `simulate` would measure with endless replications.
 
-    It is exact for a fixed weighted sum of rewards: `HorvitzThompson`, or a `SampleAverage` of
-    alternating windows. A fit or a random divisor gets its large-n value, and `exact` is false.
+    The answer is exact for a fixed weighted sum of rewards: `HorvitzThompson`, or a `SampleAverage`
+    of alternating windows. An average with a random divisor gets its large-n value, and so does any
+    differentiable `TallyEstimator`, by the delta method. The cost grows as log(steps).
 
-    >>> from jaxtemporal import designs, estimators, models
-    >>> design, estimator = designs.Switchback(100, "alternating"), estimators.SampleAverage()
-    >>> print(f"{exact_error(models.queue(), design, estimator).bias:.2f}")
-    -4.22
+    Args:
+        model: the system.
+        design: one with a schedule, or with a limiting design.
+        estimator: one with a linear form, or a `TallyEstimator`; `MLE()` by default.
+        steps: the length of a run.
+        start: as in `simulate`.
+
+    Returns:
+        The bias, variance and mean squared error, differentiable in the model and the design.
+
+    Raises:
+        TypeError: if there is no formula for this design or estimator.
+
+    Examples:
+        >>> from jaxtemporal import designs, estimators, models
+        >>> design, estimator = designs.Switchback(100, "alternating"), estimators.SampleAverage()
+        >>> print(f"{exact_error(models.queue(10), design, estimator).bias:.2f}")
+        -0.52
     """
-    return error_and_schedule(model, design, estimator, steps, start)[0]
+    return predict(model, design, estimator, steps, start).error
 
 
-def error_and_schedule(
-    model: Model, design: Design, estimator: Estimator | None, steps: Any, start: Any = None
-) -> tuple[ExactError, Schedule]:
+def predict(
+    model: Model, design: Design, estimator: Estimator | None, steps: Any, start: Start = None
+) -> Prediction:
     estimator = MLE() if estimator is None else estimator
     check_estimator(estimator)
     check_model(model)
-    steps = as_count(steps, "steps")
-    plan = settled_plan(model, design, steps)
-    schedule = as_schedule(plan)
-    fits = type(estimator) in (MLE, DifferencesInQ)
-    reader = estimator if fits else as_average(estimator, schedule)
-    settled = not isinstance(design, Online | OnlineRegenerative | Oracle)
-    error = _exact_error(model, schedule, reader, steps, as_law(start, model), settled)
-    if has_failed(error.status):
+    check_design(design)
+    steps, name = as_count(steps, "steps"), type(estimator).__name__
+    limiting = promised(design, "limiting_design")
+    limiting = limiting and limiting(model, steps)
+    plan = make_plan(model, design if limiting is None else limiting, steps)
+    schedule, form = Allocation.of(plan), linear_form_of(estimator)
+    if form is None and not needs_only_tally(estimator):
+        raise NoFormulaError(f"{name}, which has no linear form and reads more than a tally")
+    reader = estimator if form is None else as_average(form, schedule)
+    found = _predict(model, schedule, reader, steps, as_law(start, model), limiting is None)
+    if has_failed(status := found.error.status):
         check_coverage(model, plan, estimator, steps)
-        raise_on_failure(error.status, "The exact error")
-    return error, schedule
+        if form is None and status == Status.INVALID_INPUT:
+            raise NoFormulaError(f"{name}, whose finish is not differentiable in the tally")
+        raise_on_failure(status, "The exact error")
+    return found
 
 
 @jit_solver
-def _exact_error(
-    model: Model, schedule: Schedule, reader: Any, steps: Array, start: Array | None, settled: Array
-) -> ExactError:
+def _predict(
+    model: Model,
+    schedule: Allocation,
+    reader: Average | TallyEstimator,
+    steps: Array,
+    start: Array | None,
+    fixed: Array,
+) -> Prediction:
+    """`fixed` is false if the schedule is only that of a limiting design."""
     arms, effect = solve_arms(model)
     steps, policy = jnp.asarray(steps, jnp.int32), normalised_policy(schedule.policy)
     law = arms.stationary[0] if start is None else normalised(start[None])[0]
-    schedule = dataclasses.replace(schedule, policy=policy)
-    if isinstance(reader, Average) and is_plain(schedule, reader) and model.pattern.is_large:
+    schedule, horizon = dataclasses.replace(schedule, policy=policy), steps.astype(model.dtype)
+    exact, supported, calibration = False, jnp.bool_(True), None
+    if not isinstance(reader, Average):
+        limit, supported = tally_limit(model, arms, effect, schedule, reader, law, steps)
+        bias, variance, reached = limit.bias, limit.variance / horizon, limit.status
+        calibration = limit.calibration
+    elif schedule.draws_every_step and not reader.streaks and model.pattern.is_large:
         bias, variance, reached = limit_of_average(model, policy, effect)
-        valid = require(reader.lag == 0, Status.NOT_IDENTIFIED)
-        found = bias, variance / steps.astype(model.dtype), first_failure(valid, reached)
-        linear = False
-    elif isinstance(reader, Average):
-        found = average_error(model, arms.stationary, schedule, reader, law, steps)
-        linear = schedule.order == "alternating" or not reader.normalised
+        # With windows of one step, any burn-in drops every step.
+        reached = first_failure(require(reader.lag == 0, Status.NOT_IDENTIFIED), reached)
+        variance /= horizon
     else:
-        found, linear = fit_error(model, arms, effect, schedule, reader, law, steps), False
-    bias, variance, reached = found
+        bias, variance, reached = average_error(
+            model, arms.stationary, schedule, reader, law, steps
+        )
+        exact = schedule.order == "alternating" or not reader.normalised
     mse = bias**2 + variance
-    # A large-n value means nothing if most runs miss an arm.
-    covered = linear or (schedule.chance_of(1, steps) >= 0.5).all()
+    covered = exact or (schedule.probability_of(1, steps) >= LEAST_COVERED).all()
     valid = jnp.isfinite(policy).all() & jnp.isfinite(law).all() & (steps > 0)
     status = first_failure(
         require(valid, Status.INVALID_INPUT),
@@ -121,4 +178,5 @@ def _exact_error(
         reached,
         require(jnp.isfinite(mse).all(), Status.IMPRECISE),
     )
-    return ExactError(*nan_on_failure(status, (bias, variance, mse)), settled & linear, status)
+    error = ExactError(*nan_on_failure(status, (bias, variance, mse)), fixed & exact, status)
+    return Prediction(error, schedule, supported, calibration)

@@ -1,4 +1,8 @@
-"""Repeat a stretch of steps any number of times, at a cost that grows with the logarithm.
+"""The moments of a sum of rewards over a stretch of steps, a window, and a row of windows.
+
+A stretch is summed up by its transition matrix and the sum's first two moments. Stretches compose
+by matrix products, so repeated squaring gives any length in logarithmic time. A window is cut at
+the estimator's lag, into an early and a late part.
 
 Counts may be traced, so that a new horizon or window never recompiles. A loop of unknown length has
 no reverse derivative, so under differentiation it runs to a fixed length, skipping the spare turns.
@@ -9,14 +13,17 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from .._backend import greatest_in_batch, matmul
+from .._backend import greatest_in_batch, matmul, row_sums
 from .._base import bit_length
+from ._forms import Allocation, Average
 
 Tree = TypeVar("Tree")
 
+# Counts are int32.
 _MOST_BITS = 31
 
 
@@ -24,7 +31,7 @@ class Moments(NamedTuple):
     """A stretch of steps from state x to state y, and a sum Y earned on the way.
 
     Attributes:
-        moves: the chance of y.
+        moves: the probability of y.
         joint: E[Y; y].
         mean: E[Y].
         square: E[Y²].
@@ -77,10 +84,10 @@ def repeat(
 
     counts = [jnp.maximum(count, 0).astype(jnp.int32) for count in counts]
     bits = bit_length(jnp.stack(counts).max())
-    return iterate(use_bit, (stretch, ends), counts, bits, _MOST_BITS, overrun=True)[1]
+    return take_turns(use_bit, (stretch, ends), counts, bits, _MOST_BITS, overrun=True)[1]
 
 
-def visits(law: Float[Array, " S"], moves: Array, count: Array) -> Float[Array, " S"]:
+def total_visits(law: Float[Array, " S"], moves: Array, count: Array) -> Float[Array, " S"]:
     """The expected visits to each state in so many moves from this law."""
 
     def then(first: tuple, second: tuple) -> tuple:
@@ -90,7 +97,7 @@ def visits(law: Float[Array, " S"], moves: Array, count: Array) -> Float[Array, 
     return repeat(then, (moves, law), [count], [lumped])[0][1]
 
 
-def iterate(
+def take_turns(
     body: Callable[[Tree, Array, Any], Tree],
     start: Tree,
     constants: Any,
@@ -133,3 +140,112 @@ def iterate(
 
     turns = jnp.minimum(turns, most).astype(jnp.int32)
     return quickly(start, constants, turns, greatest_in_batch(turns))
+
+
+class Window(NamedTuple):
+    """One window on each arm. Axes of length 2 are its early and late parts, as in `Moments`."""
+
+    moves: Float[Array, "A S S"]
+    joint: Float[Array, "A 2 S S"]
+    mean: Float[Array, "A 2 S"]
+    products: Float[Array, "A 2 2 S"]
+
+    @staticmethod
+    @jax.vmap
+    def of(early: Moments, late: Moments) -> "Window":
+        mixed = matmul(early.joint, late.mean)
+        return Window(
+            chained(early.moves, late.moves),
+            jnp.stack([matmul(early.joint, late.moves), matmul(early.moves, late.joint)]),
+            jnp.stack([early.mean, matmul(early.moves, late.mean)]),
+            jnp.array([[early.square, mixed], [mixed, matmul(early.moves, late.square)]]),
+        )
+
+    def rescaled(self, scales: Float[Array, " A"], shifts: Float[Array, "A 2"]) -> "Window":
+        """With each part's sum Y changed to scale · (Y + shift)."""
+        scale, shift = scales.reshape(-1, 1, 1), shifts[..., None]
+        mean = self.mean + shift
+        products = (
+            self.products
+            + shift[:, None] * mean[:, :, None]
+            + (shift[:, :, None] * self.mean[:, None])
+        )
+        joint = self.joint + shift[..., None] * self.moves[:, None]
+        return Window(
+            self.moves, scale[..., None] * joint, scale * mean, scale[..., None] ** 2 * products
+        )
+
+    def late(self, arm: int | Array) -> Moments:
+        return Moments(
+            self.moves[arm], self.joint[arm, 1], self.mean[arm, 1], self.products[arm, 1, 1]
+        )
+
+
+class Row(NamedTuple):
+    """An optional first window, some regular ones, and a last, whose end states are lumped.
+
+    Attributes:
+        back: the number of whole windows that a late step looks back over. An early step looks
+            back over one more.
+        lengths: for the first, regular and last windows, the steps in each part that can count.
+    """
+
+    first: Window | None
+    regular: Window
+    last: Window
+    regulars: Int[Array, ""]
+    back: Int[Array, ""]
+    lengths: Int[Array, "3 2"]
+
+    def rescaled(self, scales: Float[Array, " A"], shifts: Float[Array, " A"]) -> "Row":
+        """With each reward R changed to scale · (R + shift)."""
+
+        def paid(window: Window, steps: Array) -> Window:
+            return window.rescaled(scales, shifts[:, None] * steps.astype(shifts.dtype)[None])
+
+        return self._replace(
+            first=None if self.first is None else paid(self.first, self.lengths[0]),
+            regular=paid(self.regular, self.lengths[1]),
+            last=paid(self.last, self.lengths[2]),
+        )
+
+
+def lay_out(
+    transitions: Array,
+    rewards: Array,
+    noise: Array,
+    *,
+    schedule: Allocation,
+    average: Average,
+    steps: Array,
+) -> Row:
+    """Takes rewards and their noise's variance by edge."""
+    width, lag = schedule.width, jnp.int32(average.lag)
+    back = jnp.maximum(lag - 1, 0) // width if average.streaks else jnp.int32(0)
+    minimax = schedule.order == "minimax"
+    reserved = 2 * jnp.int32(schedule.window) if minimax else 0
+    first = jnp.maximum(reserved, 1) if minimax else 0
+    count = (steps - reserved - first) // width
+    totals = jnp.stack([first, width, steps - first - count * width]).astype(jnp.int32)
+    early = jnp.minimum(lag - back * width, jnp.minimum(totals, width))
+    lengths = jnp.stack([early, totals - early], axis=1)
+    cut_short = early[2] < early[1]
+
+    @jax.vmap
+    def parts(moves: Array, paid: Array, noise: Array) -> list[Moments]:
+        joint = moves * paid
+        step = Moments(moves, joint, row_sums(joint), row_sums(joint * paid + moves * noise))
+        whole = Moments.nothing(jnp.eye(len(moves), dtype=moves.dtype))
+        counts = [*lengths[1], jnp.where(cut_short, early[2], lengths[2, 1]), lengths[0, 1]]
+        ends = [whole, whole, Moments.nothing(jnp.ones_like(moves[:, :1])), whole]
+        return repeat(Moments.then, step, counts[: 3 + minimax], ends[: 3 + minimax])
+
+    head, tail, rest, *long_tail = parts(transitions, rewards, noise)
+    short = rest
+    if not average.streaks:
+        head, short = (jax.vmap(Moments.nothing)(part.moves) for part in (head, rest))
+        lengths = lengths.at[:, 0].set(0)
+    ending = jax.vmap(Moments.nothing)(jnp.ones_like(transitions[:, :1, :1]))
+    last = optax.tree.where(cut_short, Window.of(short, ending), Window.of(head, rest))
+    opening = Window.of(head, *long_tail) if minimax else None
+    return Row(opening, Window.of(head, tail), last, count, back, lengths)

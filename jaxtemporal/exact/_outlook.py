@@ -3,56 +3,59 @@
 import functools
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy.special import ndtr, ndtri
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from .._backend import is_eager, jit_solver
 from .._base import ratio
 from ..designs import Design
-from ..estimators import MLE, CycleAverage, Estimator, TallyEstimator
-from ..inference import CONFIDENCE, student_quantile
+from ..estimators import MLE, Estimator, linear_form_of
+from ..inference import AVERAGE_DEGREES_OF_FREEDOM, CONFIDENCE, student_quantile
 from ..markov import Model, treatment_effect
-from ..simulation import Runs, simulate, stationary_laws
-from ._error import ExactError, error_and_schedule
-from ._occupancy import long_run_occupancy
-from ._schedule import NoFormulaError, Schedule
+from ..simulation import Runs, simulate
+from ._error import Prediction, predict
+from ._forms import NoFormulaError
 
+# These measure a power to within 0.8 of a point.
 _REPLICATIONS = 4096
-# An average's interval rests on 20 to 40 batches.
-_BATCH_FREEDOM = 28
-# A fit is near its limit once all but this share of each arm's time is in cells seen this often.
-_MOST_THIN, _ENOUGH_VISITS = 0.1, 20
 
 
 class Normal(NamedTuple):
-    """An error that is normal, and an interval of Student's kind that exists with some chance."""
+    """An estimate whose error is normal, with an interval of Student's kind.
+
+    Attributes:
+        usable: the probability that a run has an interval at all.
+        calibration: see `Limit`.
+    """
 
     bias: Array
     deviation: Array
-    freedom: Array
+    degrees_of_freedom: Array
     usable: Array
+    calibration: Array | None = None
 
     @property
     def margin(self) -> Array:
+        """Half of the interval's width."""
         many_clusters = jnp.full(2, 1e-9, self.bias.dtype)
-        return self.deviation * student_quantile(many_clusters, self.freedom)[0]
+        margin = self.deviation * student_quantile(many_clusters, self.degrees_of_freedom)[0]
+        return margin if self.calibration is None else margin * self.calibration
 
     @property
     def spread(self) -> Array:
-        """Of an end of the interval, which the noise in its length adds to."""
-        squared = self.deviation**2 + self.margin**2 / (2 * self.freedom)
+        """The standard deviation of an end of the interval, whose width is noisy too."""
+        squared = self.deviation**2 + self.margin**2 / (2 * self.degrees_of_freedom)
         return jnp.sqrt(jnp.maximum(squared, jnp.finfo(squared.dtype).tiny))
 
     @jit_solver
     def power(self, effect: Array) -> Array:
         lead = abs(effect) + jnp.where(effect < 0, -self.bias, self.bias) - self.margin
-        return self.usable * ndtr(lead / self.spread)
+        return jnp.where(lead == -jnp.inf, 0, self.usable * ndtr(lead / self.spread))
 
     @jit_solver
-    def detectable(self, power: Any) -> Array:
+    def detectable(self, power: ArrayLike) -> Array:
         needed = ndtri(jnp.minimum(power / self.usable, 1))
         return abs(self.bias) + self.margin + needed * self.spread
 
@@ -89,7 +92,7 @@ class _Simulated(NamedTuple):
         lead = abs(effect)[None] + jnp.where(effect[None] < 0, -self.errors, self.errors)
         return (lead > self.margins).mean(axis=0, dtype=self.errors.dtype)
 
-    def detectable(self, power: Any) -> Array:
+    def detectable(self, power: ArrayLike) -> Array:
         return jnp.maximum(
             *(_quantile(self.margins + sign * self.errors, power) for sign in (-1, 1))
         )
@@ -99,7 +102,7 @@ class _Simulated(NamedTuple):
         return 2 * jnp.maximum(_quantile(distances, CONFIDENCE), _quantile(self.margins, 0.5))
 
 
-def _quantile(values: Array, share: Any) -> Array:
+def _quantile(values: Array, share: ArrayLike) -> Array:
     return jnp.quantile(values, share, axis=0, method="higher")
 
 
@@ -111,39 +114,26 @@ def outlook(
         runs = simulate(key, model, design, estimator, steps=steps, replications=_REPLICATIONS)
         return _Simulated.of(runs, treatment_effect(model))
     try:
-        error, schedule = error_and_schedule(model, design, estimator, steps)
+        predicted = predict(model, design, estimator, steps)
     except NoFormulaError as missing:
         raise TypeError(f"{missing} Pass a key to do so.") from None
-    if isinstance(estimator, TallyEstimator):
-        supported = _supports_fit(model, schedule, steps, isinstance(estimator, MLE))
-        if is_eager(supported) and not supported:
-            raise ValueError(
-                f"In {int(steps):,} steps the cells that the fit needs get too few visits for "
-                "large-n values to hold. Run for longer, or pass a key to simulate."
-            )
-        error = eqx.tree_at(
-            lambda error: error.bias, error, jnp.where(supported, error.bias, jnp.nan)
+    if is_eager(predicted.supported) and not predicted.supported:
+        raise ValueError(
+            f"In {int(steps):,} steps the cells that the fit needs get too few visits for "
+            "large-n values to hold. Run for longer, or pass a key to simulate."
         )
-    batched = not isinstance(estimator, TallyEstimator | CycleAverage)
-    return _normal(error, schedule, jnp.int32(steps), batched)
+    form = linear_form_of(estimator)
+    return _normal(predicted, jnp.int32(steps), form is not None and form.batched)
 
 
-@jit_solver
-def _supports_fit(model: Model, schedule: Schedule, steps: Array, follows_arms: Array) -> Array:
-    """Whether the law that the estimator weighs cells by keeps to well-visited ones."""
-    laws = stationary_laws(model, model.num_arms)[0]
-    kappa, _ = long_run_occupancy(model, schedule, laws[0])
-    laws = jnp.where(follows_arms, laws, kappa.sum(axis=0, keepdims=True))
-    thin = jnp.exp(-jnp.asarray(steps, kappa.dtype) * kappa / _ENOUGH_VISITS)
-    return ((laws * thin).sum(axis=1) <= _MOST_THIN).all()
-
-
-@functools.partial(jit_solver, static_argnums=3)
-def _normal(error: ExactError, schedule: Schedule, steps: Array, batched: bool) -> Normal:
-    """Batches need two windows on each arm, and a fit needs one."""
+@functools.partial(jit_solver, static_argnums=2)
+def _normal(predicted: Prediction, steps: Array, batched: bool) -> Normal:
+    """An interval from batches needs two windows on each arm, and any other needs one."""
+    error, schedule, supported, calibration = predicted
     windows = (steps // schedule.width).astype(error.bias.dtype)
-    freedom = (
-        jnp.clip(windows - 2, 1, _BATCH_FREEDOM) if batched else jnp.full_like(windows, jnp.inf)
-    )
-    usable = schedule.chance_of(2 if batched else 1, steps)
-    return Normal(error.bias, jnp.sqrt(error.variance), freedom, usable)
+    degrees = jnp.full_like(windows, jnp.inf)
+    if batched:
+        degrees = jnp.clip(windows - 2, 1, AVERAGE_DEGREES_OF_FREEDOM)
+    usable = schedule.probability_of(2 if batched else 1, steps)
+    bias = jnp.where(supported, error.bias, jnp.nan)
+    return Normal(bias, jnp.sqrt(error.variance), degrees, usable, calibration)

@@ -7,7 +7,6 @@ for a design that has no formula, or to check a run too short for large-n values
 import contextlib
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
@@ -16,9 +15,11 @@ from .._backend import is_eager
 from .._base import MOST_STEPS, as_scalar, format_numbers
 from ..designs import Design
 from ..estimators import Estimator
+from ..inference import POWER
 from ..markov import Model, treatment_effect
 from ._outlook import outlook
 
+# One trial of this length takes about a minute and a half.
 _MOST_SIMULATED_STEPS = 20_000_000
 _FIRST_GUESS = 4096
 
@@ -28,10 +29,28 @@ def power(
     design: Design,
     estimator: Estimator | None = None,
     *,
-    steps: Any = 100_000,
+    steps: float | Array = 100_000,
     key: PRNGKeyArray | None = None,
 ) -> Array:
-    """The chance that the 95% interval excludes zero, on the side of the model's true effect."""
+    """Find the probability that the 95% interval excludes zero, on the side of the true effect.
+
+    For an effect τ > 0, with bias b and standard deviation s, it is about Φ((τ + b) / s − 1.96).
+
+    Args:
+        model: the system.
+        design: how arms are assigned.
+        estimator: how a run is analysed; `MLE()` by default.
+        steps: the length of the run.
+        key: to answer from 4,096 simulated runs, in place of `exact_error` and a normal law.
+
+    Returns:
+        The power, for each treatment if there are several.
+
+    Examples:
+        >>> from jaxtemporal import designs, models
+        >>> print(f"{power(models.queue(10, (0.3, 0.31)), designs.Bernoulli()):.2f}")
+        0.40
+    """
     return outlook(model, design, estimator, steps, key).power(treatment_effect(model))
 
 
@@ -40,13 +59,30 @@ def detectable_effect(
     design: Design,
     estimator: Estimator | None = None,
     *,
-    steps: Any = 100_000,
-    power: ArrayLike = 0.8,
+    steps: float | Array = 100_000,
+    power: ArrayLike = POWER,
     key: PRNGKeyArray | None = None,
 ) -> Array:
-    """The least effect, of either sign, that would be found with this power.
+    """Find the least effect, of either sign, that a run would detect with this power.
 
-    The bias and the noise are held at those of the model given.
+    It is about |b| + (1.96 + Φ⁻¹(power)) s, with the bias b and standard deviation s held at those
+    of the model given.
+
+    Args:
+        model: the system.
+        design: how arms are assigned.
+        estimator: how a run is analysed; `MLE()` by default.
+        steps: the length of the run.
+        power: as `power` defines it.
+        key: to answer from 4,096 simulated runs, in place of `exact_error` and a normal law.
+
+    Returns:
+        The effect's size, for each treatment if there are several.
+
+    Examples:
+        >>> from jaxtemporal import designs, models
+        >>> print(f"{detectable_effect(models.queue(10), designs.Bernoulli()):.2f}")
+        0.29
     """
     _check_power(power)
     return outlook(model, design, estimator, steps, key).detectable(power)
@@ -61,7 +97,7 @@ def steps_needed(
     width: float | None = None,
     key: PRNGKeyArray | None = None,
 ) -> int:
-    """The steps after which every effect has this power, or is known to within this width.
+    """Find how long a run must be for every effect to have this power, or this width.
 
     Args:
         model: the system.
@@ -69,16 +105,23 @@ def steps_needed(
         estimator: how a run is analysed; `MLE()` by default.
         power: as `power` defines it. The default is 0.8, unless a width is given.
         width: of the 95% interval, widened if need be to cover the truth in spite of the bias.
-        key: to answer by simulation.
+        key: to answer from 4,096 simulated runs, in place of `exact_error` and a normal law.
 
-    >>> from jaxtemporal import designs, models
-    >>> print(round(steps_needed(models.queue(10), designs.Bernoulli(), width=0.5), -3))
-    67000
+    Returns:
+        The number of steps, found by bisection.
+
+    Raises:
+        ValueError: if no run is long enough, as when the bias is too large.
+
+    Examples:
+        >>> from jaxtemporal import designs, models
+        >>> print(round(steps_needed(models.queue(10), designs.Bernoulli(), width=0.5), -3))
+        67000
     """
     if not is_eager(model, design, estimator, power, width, key):
         raise TypeError("steps_needed searches in Python, and cannot run under jit, vmap or grad.")
     if power is None and width is None:
-        power = 0.8
+        power = POWER
     effect = treatment_effect(model)
     if power is not None:
         _check_power(power)
@@ -108,7 +151,7 @@ def steps_needed(
     )
 
 
-def _check_power(power: Any) -> None:
+def _check_power(power: ArrayLike) -> None:
     if is_eager(power) and not 0.05 < as_scalar(power, "power") < 1:
         raise ValueError(f"power must be above 0.05 and below 1, not {power}.")
 

@@ -6,7 +6,8 @@ Working back from the end of the run, `_Future` keeps the moments of the terms s
 those already open. After 2k + 3 windows only the former still change, by a fixed linear map, whose
 power crosses the rest of the run.
 
-Every window is charged the terms' usual mean, so that a variance is no difference of large numbers.
+The terms' typical mean, the *charge*, is taken from every window and put back at the end, so that
+a variance is never a difference of large numbers.
 """
 
 import functools
@@ -19,12 +20,11 @@ from jaxtyping import Array, Float
 
 from .._backend import einsum, matmul
 from ..optimal import mixed_chain
-from ._moments import Moments, chained, iterate, repeat, visits
-from ._windows import Row, Window
+from ._moments import Moments, Row, Window, chained, repeat, take_turns, total_visits
 
 
 class Draws(NamedTuple):
-    """A window's chance of each arm in each state, times its weight to the powers 0, 1 and 2."""
+    """Each arm's probability in each state, times a window's weight to the powers 0, 1 and 2."""
 
     policy: Float[Array, "A S"]
     once: Float[Array, "A S"]
@@ -41,9 +41,9 @@ class _Future(NamedTuple):
     open_by_open: Float[Array, "A d d S"]
 
 
-def usual_law(law: Float[Array, " S"], moves: Array, count: Array) -> Float[Array, " S"]:
+def mean_law(law: Float[Array, " S"], moves: Array, count: Array) -> Float[Array, " S"]:
     """The law of the state, averaged over so many moves."""
-    total = visits(law, moves, jnp.maximum(count, 1))
+    total = total_visits(law, moves, jnp.maximum(count, 1))
     return total / total.sum()
 
 
@@ -55,18 +55,20 @@ def alternating_sum(row: Row, law: Float[Array, " S"]) -> tuple[Array, Array]:
     for arm in reversed(range(len(windows) - 1)):
         end = optax.tree.where(arm < spare, windows[arm].then(end), end)
     one_round = functools.reduce(Moments.then, windows)
-    usual = lax.stop_gradient(one_round)
-    charge = matmul(usual_law(lax.stop_gradient(law), usual.moves, rounds), usual.mean)
+    typical = lax.stop_gradient(one_round)
+    charge = matmul(mean_law(lax.stop_gradient(law), typical.moves, rounds), typical.mean)
     (run,) = repeat(Moments.then, one_round.charged(charge), [rounds], [end])
     return _from_start(law, run.mean, run.square, charge * rounds.astype(law.dtype))
 
 
-def drawn_sum(row: Row, draws: Draws, law: Array, usual: Array, memory: int) -> tuple[Array, Array]:
-    """The mean and variance of the terms' sum, from the first state's law and the usual state's."""
+def drawn_sum(
+    row: Row, draws: Draws, law: Array, typical: Array, memory: int
+) -> tuple[Array, Array]:
+    """The mean and variance of the terms' sum, from the first state's law and the mean law."""
     regular, back = row.regular, row.back
     moves = mixed_chain(regular.moves, draws.policy)
     term = _one_term(regular, draws, moves, back, memory)
-    charge = lax.stop_gradient(matmul(usual, term.mean))
+    charge = lax.stop_gradient(matmul(typical, term.mean))
     term = term.charged(charge)._replace(moves=moves)
     ages = jnp.arange(memory + 1, dtype=back.dtype)[:, None]
     pays = (ages == jnp.stack([back + 1, back])[None]).astype(law.dtype)
@@ -79,7 +81,7 @@ def drawn_sum(row: Row, draws: Draws, law: Array, usual: Array, memory: int) -> 
 
     def walk(future: _Future, turns: Array) -> tuple:
         start = future, future.square, future.mean
-        return iterate(step_back, start, (regular, rules, back), turns, 2 * memory + 1)
+        return take_turns(step_back, start, (regular, rules, back), turns, 2 * memory + 1)
 
     arms, slots = len(draws.policy), memory + 1
     shapes = (1,), (1,), (arms, slots, 1), (arms, slots, 1), (arms, slots, slots, 1)
@@ -111,7 +113,7 @@ def _one_term(window: Window, draws: Draws, moves: Array, back: Array, memory: i
     def widen(carry: tuple, _: Array, factors: tuple) -> tuple:
         return matmul(factors[0], carry[0]), chained(factors[1], carry[1])
 
-    joint, spanned = iterate(widen, closing, (onward, moves), back, memory - 1)
+    joint, spanned = take_turns(widen, closing, (onward, moves), back, memory - 1)
     mean = joint.sum(axis=(0, 2))
     return Moments(spanned, joint.sum(axis=0), mean, jnp.zeros_like(mean))
 

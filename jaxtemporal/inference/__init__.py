@@ -19,6 +19,7 @@ from ._thresholds import (
     CONFIDENCE,
     LARGE_SAMPLE,
     LEAST_COVERED,
+    POWER,
     SMOOTHED_FIT,
     Support,
     fit_support,

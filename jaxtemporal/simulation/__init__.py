@@ -1,9 +1,6 @@
-"""Random numbers, the sampler, the driver loop, and its layout over devices."""
+"""The driver, its two kinds of system, random numbers, and the layout over devices."""
 
-from ._coverage import check_coverage
-from ._launch import Outcome, launch
-from ._layout import Layout, plan_layout, result_bytes
-from ._path import Path, sample_path
-from ._setup import Plan, as_law, check_key, make_plan, prepare, stationary_laws
-from ._simulate import Runs, simulate
-from ._truth import simulated_effect
+from ._dynamics import Start
+from ._launch import Layout, Outcome, launch, plan_layout, result_bytes
+from ._setup import Plan, as_law, check_coverage, check_key, make_plan, prepare
+from ._simulate import Path, Runs, sample_path, simulate, simulated_effect

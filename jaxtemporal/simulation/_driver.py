@@ -1,91 +1,81 @@
-"""The one driver: a tile of replications, from their first state to their last.
+"""The one driver: a tile of replications, from their first state to their estimates.
 
-A tile can be concluded at any step and then go on, with the results of a run that ended there.
-A simulator's batches divide its whole run, so its tile goes in one call.
+    begin ──► go_on ──► conclude_tallies, conclude_reading
+                ▲ │
+                └─┘     a tile can be concluded at any step, and then go on
+
+`go_on` cuts its steps into *stretches*, between which a design may update its table, and each
+stretch into blocks. A block's moves are only counted. When a tally is needed in mid-run, those
+counts are *flushed* into it. Estimators that need more than a tally, the *readers*, get each block.
 """
 
-from typing import Any
+import functools
+from collections.abc import Callable
 
 import chex
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Int, PyTree
 
-from .._backend import look_up
+from .._backend import BLOCK, fused_sum, map_in_tiles, scatter
 from .._base import Status, first_failure, require
-from ..designs import StatefulDesign, adapts
-from ..estimators import Estimator, RunShape
-from ..inference import BATCHES
-from ..markov import PIECE, Simulator, Tally
+from ..designs import HOLD, Design, StatefulDesign, adapts, has_rule
+from ..estimators import Estimator, RunShape, reads_lanes
+from ..inference import BATCHES, Estimate, check_estimate, robust_estimate
+from ..markov import PIECE, Block, Core, Tally, each_chain, latest
 from ..optimal import normalised_policy
-from ._alias import draw
-from ._lanes import Walk, decide
-from ._random import Purpose
-from ._readers import lanes_first, start_reading
+from ._assignment import Propensities, Rule, arm_thresholds, decide
+from ._dynamics import Dynamics, Moves, Tile
 from ._setup import Setup
-from ._stepping import warm_up
-from ._tile import Seen, Split, Tile, each_lane, seen_by, tally_of
-from ._walk import take_steps
+
+Readers = tuple[Estimator, ...]
 
 
-def begin(
-    setup: Setup, first: Array, readers: tuple[Estimator, ...], lanes: int, tallied: bool
-) -> Tile:
-    """Replications `first` to `first + lanes − 1`, each in its first state."""
-    system, coding, adaptive = setup.model, setup.coding, adapts(setup.design)
-    readers, shape = _with_observer(setup, readers), RunShape.of(system)
-    streams = setup.stream.branch(jnp.int32(first) + jnp.arange(lanes, dtype=jnp.int32))
-    if isinstance(system, Simulator):
-        hidden, position = warm_up(system, streams.branch(Purpose.START))
-        sums_rewards = keeps_tally = tallied or adaptive
-    else:
-        word, places = streams.branch(Purpose.START).words(0), len(setup.start)
-        hidden, position = None, draw(look_up(setup.start, word % places), word, places)
-        # An estimator that reads rewards must see the very ones that the design learns from.
-        sums_rewards, keeps_tally = adaptive and bool(readers), adaptive
-    designs = _copies(setup.design, lanes) if isinstance(setup.design, StatefulDesign) else None
-    decision = decide(setup, designs, jnp.zeros(1, jnp.int32), coding.state_at(position))
+def begin(setup: Setup, first: Array, readers: Readers, lanes: int, tallied: bool) -> Tile:
+    """Replications `first` to `first + lanes − 1`, each in its first state.
+
+    `tallied` says whether some estimator needs a tally.
+    """
+    dynamics, design = setup.dynamics, setup.design
+    coding, shape, adaptive = dynamics.coding, RunShape.of(dynamics.system), adapts(design)
+    readers, batched = _with_observer(design, readers), tallied and not dynamics.is_markov
+    flushes = adaptive or batched
     counters = coding.size if tallied or adaptive else coding.size // coding.slots
-    walk = Walk(
-        streams,
-        designs,
-        _copies(setup.policy, lanes if adaptive else 1),
-        position,
-        window=jnp.zeros_like(decision),
-        propensity=jnp.ones(lanes, shape.dtype),
+    empty = Tally.empty(*shape._replace(pattern=dynamics.system.pattern))
+    tile = Tile(
+        streams=setup.stream.branch(jnp.int32(first) + jnp.arange(lanes, dtype=jnp.int32)),
+        status=jnp.full(lanes, setup.status),
+        position=jnp.zeros(lanes, jnp.uint32),
         counts=jnp.zeros((lanes, counters), jnp.int32),
-        sums=(jnp.zeros((lanes, counters), shape.dtype),) * 2 if sums_rewards else (),
-        hidden=hidden,
-        accumulators=tuple(start_reading(each, shape, lanes) for each in readers),
+        tally=_copies(empty, lanes) if flushes else None,
+        batches=_copies(empty, lanes, BATCHES) if batched else None,
+        accumulators=tuple(_start_reading(each, shape, lanes) for each in readers),
+        designs=_copies(design, lanes) if isinstance(design, StatefulDesign) else None,
+        policies=_copies(setup.policy, lanes if adaptive else 1),
+        last_update=jnp.int32(0),
+        propensity=jnp.ones(lanes, shape.dtype),
     )
-    empty = Tally.empty(*shape._replace(pattern=system.pattern))
-    past = _copies(empty, lanes) if keeps_tally else None
-    split = None
-    if hidden is not None and tallied:
-        split = _copies(_copies(Split(empty.counts, empty.mean), BATCHES), lanes)
-    return Tile(walk, past, split, jnp.int32(0), jnp.full(lanes, setup.status))
+    tile = dynamics.init(tile, flushes=flushes, reads=bool(readers))
+    # The lanes share their windows if they share their decisions.
+    decision = decide(design, tile.designs, jnp.zeros(1, jnp.int32), coding.state_at(tile.position))
+    return tile._replace(window=jnp.zeros_like(decision))
 
 
 def go_on(
-    setup: Setup,
-    tile: Tile,
-    readers: tuple[Estimator, ...],
-    noisy: Bool[Array, ""],
-    start: Array,
-    stop: Array,
-    *,
-    halts: bool = False,
+    setup: Setup, tile: Tile, readers: Readers, start: Array, stop: Array, *, halts: bool = False
 ) -> Tile:
     """Take steps `start` to `stop − 1`, with the design's updates between them.
 
-    If it `halts`, it ends soon after a simulator's first fault, which the caller is to raise.
+    If it `halts`, it ends soon after the system's first fault, which the caller is to raise.
     """
-    readers, adaptive = _with_observer(setup, readers), adapts(setup.design)
-    start, stop = jnp.int32(start), jnp.int32(stop)
-    if not adaptive and tile.walk.hidden is None:
-        return tile._replace(walk=take_steps(setup, readers, noisy, tile.walk, start, stop))
+    dynamics, adaptive = setup.dynamics, adapts(setup.design)
+    readers, start, stop = _with_observer(setup.design, readers), jnp.int32(start), jnp.int32(stop)
+    if dynamics.is_markov and not adaptive:
+        return _take_steps(setup, tile, readers, start, stop)
     batch_length = (stop - 1) // BATCHES + 1
+    # Few enough steps for float32's sums of rewards, but enough to pay for a flush.
+    longest = min(max(PIECE, dynamics.coding.size), 8 * PIECE)
 
     def next_update(tile: Tile) -> Array:
         wanted = jnp.asarray(setup.design.next_update(tile.last_update), jnp.int32)
@@ -93,83 +83,206 @@ def go_on(
 
     def run_stretch(carry: tuple[Array, Tile]) -> tuple[Array, Tile]:
         (step, tile), until = carry, stop
+        # The batches are set aside, since a branch would copy them.
+        tile, batches = tile._replace(batches=None), tile.batches
         if adaptive:
-            due = step == next_update(tile)
-            tile = _if_due(due, lambda tile: _update(setup, tile, step), tile)
+            update = functools.partial(_update, setup, step)
+            tile = lax.cond(step == next_update(tile), update, lambda tile: tile, tile)
             until = jnp.minimum(next_update(tile), stop)
-        if tile.walk.hidden is not None:
-            left = jnp.minimum(batch_length - step % batch_length, _stretch(setup))
-            until = step + jnp.minimum(until - step, left)
-        tile = tile._replace(walk=take_steps(setup, readers, noisy, tile.walk, step, until))
-        return until, tile if tile.walk.hidden is None else _bank(setup, tile, step // batch_length)
+        if dynamics.is_markov:
+            return until, _take_steps(setup, tile, readers, step, until)
+        left = jnp.minimum(batch_length - step % batch_length, longest)
+        until = step + jnp.minimum(until - step, left)
+        tile = _take_steps(setup, tile, readers, step, until)._replace(batches=batches)
+        return until, _flush(dynamics, tile, step // batch_length, until)
 
     def unfinished(carry: tuple[Array, Tile]) -> Array:
-        step, hidden = carry[0], carry[1].walk.hidden
-        if halts and hidden is not None:
-            return (step < stop) & ~hidden.faulty.any()
-        return step < stop
+        step, tile = carry
+        return (step < stop) & ~(dynamics.faulty(tile).any() & halts)
 
     return lax.while_loop(unfinished, run_stretch, (start, tile))[1]
 
 
-def _if_due(due: Array, update: Any, tile: Tile) -> Tile:
-    """A branch would copy the batches, which an update does not need."""
-    bare = tile._replace(split=None)
-    return lax.cond(due, update, lambda tile: tile, bare)._replace(split=tile.split)
+def _take_steps(setup: Setup, tile: Tile, readers: Readers, start: Array, stop: Array) -> Tile:
+    """One stretch, in which the tables do not change."""
+    dynamics, coding = setup.dynamics, setup.dynamics.coding
+    decisions = functools.partial(decide, setup.design, tile.designs)
+    # These take time that grows with the model, and XLA would not hoist them out of the loop.
+    thresholds, flat = (
+        arm_thresholds(tile.policies),
+        (tile.policies == tile.policies[..., :1]).all(),
+    )
+    propensities = Propensities(decisions, coding, tile.policies, flat)
+
+    def run_block(index: Array, tile: Tile) -> Tile:
+        step = start + index * BLOCK + jnp.arange(BLOCK, dtype=jnp.int32)[:, None]
+        valid, last = step < stop, jnp.minimum(stop - step[0, 0], BLOCK) - 1
+        # Decisions that all lanes share do not depend on the state, and can be made ahead.
+        first = decisions(step, coding.state_at(tile.position)[None])
+        ahead = first if first.shape[1] < len(tile.position) else None
+        rule = Rule(decisions, ahead, thresholds, adapts(setup.design), bool(readers))
+        tile, moves = dynamics.step(tile, rule, step, valid)
+        if readers:
+            tile = _read(setup, tile, readers, propensities, moves, step, valid)
+        counters = moves.codes // (coding.size // tile.counts.shape[1])
+        return tile._replace(
+            position=dynamics.position_after(moves.codes[last]),
+            counts=scatter(tile.counts, counters, valid, 1),
+        )
+
+    blocks = (stop - start - 1) // BLOCK + 1
+    end = lax.fori_loop(jnp.int32(0), blocks, run_block, tile._replace(tally=None))
+    return end._replace(tally=tile.tally)
 
 
-def _stretch(setup: Setup) -> int:
-    """Steps between bankings: few enough for float32's sums, but enough to pay for a banking."""
-    return min(max(PIECE, setup.coding.size), 8 * PIECE)
+def _read(
+    setup: Setup,
+    tile: Tile,
+    readers: Readers,
+    propensities: Propensities,
+    moves: Moves,
+    step: Array,
+    valid: Array,
+) -> Tile:
+    """Spell out a block for the readers. XLA drops the fields that none of them uses."""
+    coding, (codes, rewards, features, covariates) = setup.dynamics.coding, moves
+    assert rewards is not None
+    state, next_state = coding.state(codes), coding.state_at(setup.dynamics.position_after(codes))
+    window = step
+    if has_rule(setup.design):
+        window = latest(tile.window, propensities.decide(step, state) != HOLD, step)
+    if features is None:
+        features = jnp.concatenate([state[:1], next_state])[:, None].astype(rewards.dtype)
+    covariates = features[1:, :0] if covariates is None else covariates
+    propensity = propensities.of(window, step, codes, tile.propensity)
+    observed = state, coding.arm(codes), propensity, rewards, next_state
+    block = Block(step, *observed, window, valid, features[:-1], features[1:], covariates)
+
+    def update(reader: Estimator, accumulators: PyTree) -> PyTree:
+        if reads_lanes(reader):
+            return reader.update_lanes(accumulators, block)
+        # Fields that the lanes share stay unbatched, so that work on them is done once.
+        axes = jax.tree.map(lambda field: None if field.shape[-1] == 1 else -1, block)
+        fields = jax.tree.map(lambda field: field[..., 0] if field.shape[-1] == 1 else field, block)
+        return jax.vmap(reader.update, (0, axes))(accumulators, fields)
+
+    # Worked out afresh, so that the other steps' propensities cost nothing if they are not read.
+    last_window = block.last(window)
+    return tile._replace(
+        accumulators=tuple(map(update, readers, tile.accumulators)),
+        window=last_window,
+        propensity=propensities.of(last_window[None], step, codes, tile.propensity)[0],
+    )
 
 
-def _bank(setup: Setup, tile: Tile, batch: Array) -> Tile:
-    """Move a simulator's latest steps into the tally and the batch, and fail the faulty lanes."""
-    walk, split = tile.walk, tile.split
-    assert walk.hidden is not None
-    status = first_failure(tile.status, require(~walk.hidden.faulty, Status.INVALID_INPUT))
-    if tile.past is None:
-        return tile._replace(status=status)
-    if split is not None:
-        latest = map(jax.vmap(setup.coding.by_edge), (walk.counts, walk.sums[0]))
-        split = Split(*(old.at[:, batch].add(new) for old, new in zip(split, latest, strict=True)))
-    past = jax.vmap(lambda lane: tally_of(setup, lane, batch))(seen_by(tile))
-    return Tile(_emptied(walk), past, split, tile.last_update, status)
+def _flush(dynamics: Dynamics, tile: Tile, batch: Array, step: Array) -> Tile:
+    """Move the latest steps into the tally and the batch, and fail the faulty lanes."""
+    status = first_failure(tile.status, require(~dynamics.faulty(tile), Status.INVALID_INPUT))
+    tile = tile._replace(status=status)
+    if tile.tally is None:
+        return tile
+    recent = jax.vmap(dynamics.tally, (0, None))(tile.record(), step)
+    merge, batches = jax.vmap(Tally.merge), tile.batches
+    if batches is not None:
+        merged = merge(jax.tree.map(lambda leaf: leaf[:, batch], batches), recent)
+        batches = jax.tree.map(lambda leaf, new: leaf.at[:, batch].set(new), batches, merged)
+    return _emptied(tile)._replace(tally=merge(tile.tally, recent), batches=batches)
 
 
-def _update(setup: Setup, tile: Tile, step: Array) -> Tile:
+def _update(setup: Setup, step: Array, tile: Tile) -> Tile:
     """Give each lane the table that its design asks for. One that cannot be used fails the lane."""
-    walk, observed = tile.walk, None
+    observed = None
     if isinstance(setup.design, StatefulDesign):
-        observed = lanes_first(setup.design.observer, walk.accumulators[-1])
+        observed = _lanes_first(setup.design.observer, tile.accumulators[-1])
 
-    def update_lane(lane: Seen, policy: Array, own: Any, observed: Any) -> tuple:
-        tally = tally_of(setup, lane, step)
-        own = None if own is None else own.revise(tally, observed)
+    def update_lane(lane: Tile, policy: Array, own: StatefulDesign | None, seen: PyTree) -> tuple:
+        tally = _whole_tally(setup.dynamics, lane, step)
+        own = None if own is None else own.revise(tally, seen)
         proposed = (setup.design if own is None else own).update(policy, tally)
         chex.assert_equal_shape([proposed, policy], custom_message="Design.update")
         proposed = normalised_policy(proposed.astype(policy.dtype))
         usable = jnp.isfinite(proposed).all()
-        policy = jnp.where(usable, proposed, policy)
         status = first_failure(lane.status, require(usable, Status.INVALID_INPUT))
-        return tally, own, policy, status
+        return tally, own, jnp.where(usable, proposed, policy), status
 
-    lanes = seen_by(tile), walk.policies, walk.designs, observed
-    tally, designs, policies, status = each_lane(setup, update_lane, *lanes)
-    walk = _emptied(walk)._replace(designs=designs, policies=policies)
-    return Tile(walk, tally, tile.split, step, status)
-
-
-def _emptied(walk: Walk) -> Walk:
-    counts, sums = jax.tree.map(jnp.zeros_like, (walk.counts, walk.sums))
-    return walk._replace(counts=counts, sums=sums)
-
-
-def _with_observer(setup: Setup, readers: tuple[Estimator, ...]) -> tuple[Estimator, ...]:
-    return (
-        (*readers, setup.design.observer) if isinstance(setup.design, StatefulDesign) else readers
+    lanes = tile.record(), tile.policies, tile.designs, observed
+    tally, designs, policies, status = _each_lane(setup.dynamics, update_lane, *lanes)
+    return _emptied(tile)._replace(
+        tally=tally, designs=designs, policies=policies, last_update=step, status=status
     )
 
 
-def _copies(tree: Any, lanes: int) -> Any:
-    return jax.tree.map(lambda leaf: lax.broadcast(leaf, (lanes,)), tree)
+def conclude_tallies(
+    dynamics: Dynamics, tile: Tile, estimator: Estimator, step: Array, core: Core | None
+) -> Estimate:
+    """Each lane's estimate by an estimator that needs only a tally, on a `core` if one is given."""
+    if core is not None:
+        dynamics, tile = dynamics.within(core, tile)
+
+    def conclude_lane(lane: Tile) -> Estimate:
+        if lane.batches is None:
+            found = estimator.finish(_whole_tally(dynamics, lane, step))
+        else:
+            found = robust_estimate(estimator.finish, lane.tally, lane.batches)
+        return _checked(dynamics, found, lane.status)
+
+    return _each_lane(dynamics, conclude_lane, tile)
+
+
+def conclude_reading(dynamics: Dynamics, read: tuple[PyTree, Array], reader: Estimator) -> Estimate:
+    """Each lane's estimate by a reader, from its accumulator and the lane's status."""
+    accumulators, status = read
+    estimates = jax.vmap(reader.finish)(_lanes_first(reader, accumulators))
+    return jax.vmap(functools.partial(_checked, dynamics))(estimates, status)
+
+
+def count_visits(setup: Setup, tile: Tile) -> Int[Array, "lanes A S"]:
+    coding = setup.dynamics.coding
+    cells = len(tile.counts), coding.num_states, coding.outcomes // coding.slots
+    visits = fused_sum(tile.counts.reshape(*cells, -1).swapaxes(1, 2)[:, : coding.num_arms], 3)
+    visits += 0 if tile.tally is None else tile.tally.visits
+    return jnp.where(setup.status == Status.INVALID_INPUT, 0, visits)
+
+
+def _checked(dynamics: Dynamics, found: Estimate, status: Array) -> Estimate:
+    """An estimate that is not a number fails its run, whatever its estimator says."""
+    check_estimate(found, dynamics.system.num_arms)
+    usable = (found.status != 0) | jnp.isfinite(found.estimate).all()
+    return found.unless(first_failure(status, require(usable, Status.NOT_IDENTIFIED)))
+
+
+def _whole_tally(dynamics: Dynamics, lane: Tile, step: Array) -> Tally:
+    recent = dynamics.tally(lane, step)
+    return recent if lane.tally is None else lane.tally.merge(recent)
+
+
+def _each_lane(dynamics: Dynamics, fit: Callable[..., PyTree], *lanes: PyTree) -> PyTree:
+    """Map work that solves chains over the lanes, in batches that suit the system's size."""
+    system = dynamics.system
+    if system.pattern.is_large:
+        return each_chain(system.pattern, fit, *lanes)
+    return map_in_tiles(jax.vmap(fit), system.num_states, *lanes)
+
+
+def _emptied(tile: Tile) -> Tile:
+    counts, sums = jax.tree.map(jnp.zeros_like, (tile.counts, tile.sums))
+    return tile._replace(counts=counts, sums=sums)
+
+
+def _with_observer(design: Design, readers: Readers) -> Readers:
+    return (*readers, design.observer) if isinstance(design, StatefulDesign) else readers
+
+
+def _start_reading(reader: Estimator, shape: RunShape, lanes: int) -> PyTree:
+    """An empty accumulator for each lane."""
+    axis, empty = -1 if reads_lanes(reader) else 0, reader.init(shape)
+    return jax.tree.map(lambda leaf: jnp.expand_dims(leaf, axis).repeat(lanes, axis), empty)
+
+
+def _lanes_first(reader: Estimator, accumulators: PyTree) -> PyTree:
+    axis = -1 if reads_lanes(reader) else 0
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, axis, 0), accumulators)
+
+
+def _copies(tree: PyTree, *counts: int) -> PyTree:
+    return jax.tree.map(lambda leaf: lax.broadcast(leaf, counts), tree)

@@ -1,7 +1,10 @@
-"""Run the driver on every device and core of this host, or inside a user's own program."""
+"""Lay replications out over devices, cores and memory, and run the driver on each tile.
+
+No result depends on the layout.
+"""
 
 import functools
-import threading
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,23 +12,56 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Int
+from jaxtyping import Array, ArrayLike, Int, PyTree
 
-from .._backend import fill_on_cores, is_eager, jit_loop, jit_solver
-from .._base import is_ours
-from ..estimators import Estimator, TallyEstimator
-from ..inference import Estimate
-from ..markov import Simulator
-from ._conclusions import conclude_reading, conclude_tallies, count_visits, visited_core
-from ._driver import begin, go_on
-from ._layout import Layout
-from ._setup import Setup
-from ._stepping import check_faults
-from ._tile import Tile, seen_by
+from .._backend import (
+    BLOCK,
+    Devices,
+    calls_lapack,
+    check_memory,
+    copy_to_each,
+    exclusive,
+    fill_on_cores,
+    free_memory,
+    is_eager,
+    jit_loop,
+    jit_solver,
+    local_devices,
+    on_cpu,
+    on_each_device,
+    workers,
+)
+from .._base import Part, promised
+from ..designs import Design, StatefulDesign, adapts
+from ..estimators import Estimator, RunShape, needs_only_tally
+from ..inference import BATCHES, Estimate
+from ..markov import Block, Core, Pattern, Sparse, System, Tally, core_around
+from ._driver import begin, conclude_reading, conclude_tallies, count_visits, go_on
+from ._dynamics import Dynamics, Tile
+from ._random import Stream
+from ._setup import Setup, dynamics_of
 
-_AXIS = "replications"
-_LOCK = threading.Lock()
+# On a CPU, a tile with more lanes or counters than this falls out of the cache.
+_MOST_LANES, _MOST_COUNTERS = 256, 2**20
+_MOST_TILE_BYTES = 2**29
+# About the entries in the factors of a grid, for each state.
+_FILL = 512
+
+
+class Layout(NamedTuple):
+    """A tile gives each device `lanes` replications of each of `stack` simulations.
+
+    `threads` tiles run at once.
+    """
+
+    devices: Devices
+    threads: int
+    lanes: int
+    stack: int
+
+    @property
+    def replications(self) -> int:
+        return self.lanes * len(self.devices)
 
 
 class Outcome(NamedTuple):
@@ -33,6 +69,95 @@ class Outcome(NamedTuple):
 
     estimates: list[Estimate]
     visits: Int[Array, "*replications A S"]
+
+
+def plan_layout(
+    system: System,
+    design: Design,
+    estimators: Sequence[Estimator],
+    replications: int,
+    *,
+    simulations: int = 1,
+    kept: int = 0,
+) -> Layout:
+    """The largest tiles that the cache or the card holds, and that share out evenly.
+
+    Args:
+        simulations: how many of this shape are waiting, and could share a tile.
+        kept: the number of replications whose results must fit in memory too.
+    """
+    dynamics, adaptive = dynamics_of(system), adapts(design)
+    devices = local_devices()[:replications]
+    threads = math.ceil(workers() / len(devices))
+    parts: list[Part] = [dynamics, *estimators, *[design] * adaptive]
+    unknown = [part for part in parts if not promised(part, "avoids_lapack")]
+    if unknown and calls_lapack(_rehearse, unknown, RunShape.of(system)):
+        devices, threads = devices[:1], 1
+    counters, lane_bytes = dynamics.coding.size, _lane_bytes(dynamics, estimators, adaptive)
+    # CPU devices all draw on one memory.
+    at_once = threads * (len(devices) if on_cpu() else 1)
+    kept_bytes = kept * result_bytes(system, len(estimators))
+    request = f"{replications:,} replications of {system.num_states:,} states"
+    check_memory(kept_bytes + at_once * lane_bytes, request, "Run fewer at a time, or use sweep.")
+
+    most = min((free_memory() - kept_bytes) // (4 * at_once * lane_bytes), 2**31 // counters)
+    if on_cpu():
+        in_cache = min(_MOST_LANES, max(_MOST_COUNTERS // counters, 64))
+        most = min(most, in_cache, _MOST_TILE_BYTES // lane_bytes)
+    most = 1 << max(most, 1).bit_length() - 1
+    share = math.ceil(replications / (threads * len(devices)))
+    lanes = math.ceil(share / math.ceil(share / most))
+    # Rounded up to a power of two or a multiple of 32, which vectorise, and share compilations.
+    lanes += -lanes % min(1 << (lanes - 1).bit_length(), 32)
+    # Simulations can share a tile only if each is one stretch, or they would not keep in step.
+    stack = min(most // lanes, simulations) if dynamics.is_markov and not adaptive else 1
+    return Layout(devices, threads, lanes, math.ceil(simulations / math.ceil(simulations / stack)))
+
+
+def result_bytes(system: System, estimators: int) -> int:
+    """The size of one replication's estimates and visits."""
+    return system.num_arms * (4 * system.num_states + 4 * system.dtype.itemsize * estimators)
+
+
+def _lane_bytes(dynamics: Dynamics, estimators: Sequence[Estimator], adaptive: bool) -> int:
+    system, coding = dynamics.system, dynamics.coding
+    readers = [each for each in estimators if not needs_only_tally(each)]
+    accumulators = _accumulators.eval_shape(readers, RunShape.of(system)) if readers else []
+    own = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(accumulators))
+    own += 4 * coding.size + 64 * BLOCK * len(estimators) + 4 * dynamics.hidden_bytes
+    # The numbers that a fit needs for each cell. A CPU fits large sparse chains one at a time.
+    if not system.pattern.is_large:
+        numbers = 12 * max(coding.width, system.num_states)
+    elif not on_cpu():
+        numbers = 12 * coding.width + _FILL
+    else:
+        numbers = 12 * coding.width if adaptive else 1
+    numbers += 0 if dynamics.is_markov else 5 * BATCHES * coding.width
+    return own + numbers * system.dtype.itemsize * system.num_arms * system.num_states
+
+
+@jax.jit(static_argnums=1)
+def _accumulators(readers: list[Estimator], shape: RunShape) -> list[PyTree]:
+    return [reader.init(shape) for reader in readers]
+
+
+@jax.jit(static_argnums=1)
+def _rehearse(parts: list[Part], shape: RunShape) -> list[PyTree]:
+    """Call each part's methods once, so that their operations can be looked at."""
+    tally, block = Tally.empty(*shape), Block.placeholder(shape.dtype)
+
+    def rehearse(part: Any) -> PyTree:
+        if isinstance(part, Dynamics):
+            lane = jnp.zeros(1, jnp.uint32)
+            tile = Tile(Stream(lane, lane), lane, lane, lane[None])
+            return part.init(tile, flushes=False, reads=False)
+        if isinstance(part, Estimator):
+            return part.finish(part.update(part.init(shape), block))
+        if isinstance(part, StatefulDesign):
+            part = part.revise(tally, part.observer.update(part.observer.init(shape), block))
+        return part, part.update(jnp.ones(shape[:2], shape.dtype), tally)
+
+    return list(map(rehearse, parts))
 
 
 def launch(
@@ -44,20 +169,12 @@ def launch(
     progress: Callable[[int], object] | None = None,
 ) -> list[Outcome]:
     """An outcome for each horizon, in NumPy arrays with leading axes (replication, setup)."""
-    devices, threads, lanes, stack = layout
-    noisy = np.bool_(any(setup.noisy and np.asarray(setup.noisy.total) for setup in setups))
-    setup = setups[0]
+    (devices, threads, lanes, stack), setup = layout, setups[0]
     if stack > 1:
         filled = [*setups] + [setup] * (stack - len(setups))
         setup = jax.tree.map(lambda *leaves: jax.device_put(np.stack(leaves)), *filled)
-    if len(devices) > 1:
-        everywhere = NamedSharding(_mesh(devices), PartitionSpec())
-        setup, estimators = jax.device_put((setup, estimators), everywhere)
-
-    def compiled(stage: Callable[..., Any], **static: Any) -> Callable[..., Any]:
-        # Threads that each made their own program would each compile it.
-        with _LOCK:
-            return _program(stage, devices=devices, stacked=stack > 1, **static)
+    setup, estimators = copy_to_each((setup, estimators), devices)
+    compiled = functools.partial(_compiled, devices=devices, stacked=stack > 1)
 
     def by_replication(leaf: Array) -> np.ndarray:
         inner = leaf.shape[1 + (len(devices) > 1) + (stack > 1) :]
@@ -67,8 +184,8 @@ def launch(
     def run(offset: int) -> list[Outcome]:
         first = replications.start + offset + lanes * np.arange(len(devices), dtype=np.int32)
         first = first[:, None].repeat(stack, axis=1).squeeze()
-        tile = _run_tile(compiled, setup, estimators, horizons, noisy, first, lanes)
-        return jax.tree.map(by_replication, tile)
+        outcomes = _run_tile(compiled, setup, estimators, horizons, first, lanes)
+        return jax.tree.map(by_replication, outcomes)
 
     return fill_on_cores(run, len(replications), layout.replications, threads, progress)
 
@@ -77,12 +194,11 @@ def launch(
 def run_traced(
     setup: Setup, estimator: Estimator, steps: Array, lanes: int, replications: int
 ) -> Outcome:
-    """All replications in one program, a tile at a time."""
+    """All replications in one program, a tile at a time, for use inside a user's transform."""
 
     def run(first: Array) -> Outcome:
         # Inside one program, a stage only needs its static arguments bound.
-        inline, noisy = functools.partial, setup.has_noise
-        return _run_tile(inline, setup, [estimator], [steps], noisy, first, lanes)[0]
+        return _run_tile(functools.partial, setup, [estimator], [steps], first, lanes)[0]
 
     tiles = lax.map(run, jnp.arange(0, replications, lanes))
     return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[:replications], tiles)
@@ -92,31 +208,26 @@ def _run_tile(
     program: Callable[..., Callable[..., Any]],
     setup: Setup,
     estimators: Sequence[Estimator],
-    horizons: Sequence[Any],
-    noisy: Any,
-    first: Any,
+    horizons: Sequence[int | Array],
+    first: ArrayLike,
     lanes: int,
 ) -> list[Outcome]:
     """Each stage is its own program, so that none is compiled again for what it does not use."""
-    readers = tuple(each for each in estimators if not isinstance(each, TallyEstimator))
-    tile = program(begin, lanes=lanes, tallied=len(readers) < len(estimators))(
-        setup, first, readers
-    )
-    without_design = setup._replace(design=None, tables=None)  # type: ignore[arg-type]
-    halts = tile.walk.hidden is not None and is_eager(tile)
-    outcomes = []
+    readers = tuple(each for each in estimators if not needs_only_tally(each))
+    fits = [each for each in estimators if needs_only_tally(each)]
+    tile = program(begin, lanes=lanes, tallied=bool(fits))(setup, first, readers)
+    dynamics, eager, outcomes = setup.dynamics.for_tallies(), is_eager(tile), []
+    on_a_core = eager and fits and all(promised(each, "ignores_labels") for each in fits)
     for start, stop in zip([0, *horizons], horizons, strict=False):
-        tile, visits = program(_reach, halts=halts)(setup, tile, readers, noisy, start, stop)
-        if halts and isinstance(setup.model, Simulator):
-            check_faults(setup.model, tile.walk.hidden)
-        accumulators = iter(tile.walk.accumulators)
-        # A user's estimator may know the states by their numbers.
-        ours = [is_ours(each) for each in estimators if isinstance(each, TallyEstimator)]
-        core = visited_core(setup.model, visits) if ours and all(ours) else None
+        tile, visits = program(_reach, halts=eager)(setup, tile, readers, start, stop)
+        if eager:
+            dynamics.raise_fault(tile)
+        core = _visited_core(dynamics.system.pattern, visits) if on_a_core else None
+        accumulators = iter(tile.accumulators)
         estimates = [
-            program(conclude_tallies)(without_design, seen_by(tile), each, stop, core)
-            if isinstance(each, TallyEstimator)
-            else program(conclude_reading)(without_design, (next(accumulators), tile.status), each)
+            program(conclude_tallies)(dynamics, tile.record(), each, stop, core)
+            if needs_only_tally(each)
+            else program(conclude_reading)(dynamics, (next(accumulators), tile.status), each)
             for each in estimators
         ]
         outcomes.append(Outcome(estimates, visits))
@@ -125,42 +236,32 @@ def _run_tile(
 
 def _reach(setup: Setup, tile: Tile, *arguments: Any, halts: bool) -> tuple[Tile, Array]:
     tile = go_on(setup, tile, *arguments, halts=halts)
-    return tile, count_visits(setup, seen_by(tile))
+    return tile, count_visits(setup, tile)
 
 
+def _visited_core(pattern: Pattern, visits: Array) -> Core | None:
+    """Where a tile's runs have been, if that is a small part of a large model."""
+    if not (isinstance(pattern, Sparse) and pattern.is_large):
+        return None
+    visited = np.zeros(visits.shape[-1], bool)
+    for each in [visits] if pattern.landing is None else [visits, pattern.landing]:
+        visited |= np.asarray(each).reshape(-1, len(visited)).max(axis=0) > 0
+    return core_around(pattern.graph, visited)
+
+
+@exclusive
 @functools.cache
-def _program(
-    stage: Callable[..., Any], *, devices: tuple[jax.Device, ...], stacked: bool, **static: Any
-) -> Callable[..., Any]:
-    """Compile `stage(setup, own, *shared)`, where `own` differs between devices and setups."""
+def _compiled(
+    stage: Callable[..., PyTree], *, devices: Devices, stacked: bool, **static: object
+) -> Callable[..., PyTree]:
+    """Compile `stage(common, own, *shared)`. Setups differ in the first two, devices in `own`."""
 
-    def on_stack(setup: Any, own: Any, shared: tuple) -> Any:
-        def run(setup: Any, own: Any) -> Any:
-            return stage(setup, own, *shared, **static)
+    def on_stack(common: PyTree, own: PyTree, *shared: PyTree) -> PyTree:
+        def run(common: PyTree, own: PyTree) -> PyTree:
+            return stage(common, own, *shared, **static)
 
-        return (jax.vmap(run) if stacked else run)(setup, own)
-
-    def on_device(setup: Any, own: Any, shared: tuple) -> Any:
-        result = on_stack(setup, jax.tree.map(lambda leaf: leaf[0], own), shared)
-        return jax.tree.map(lambda leaf: leaf[None], result)
-
-    def on_devices(setup: Any, own: Any, *shared: Any) -> Any:
-        if len(devices) == 1:
-            return on_stack(setup, own, shared)
-        split, whole = PartitionSpec(_AXIS), PartitionSpec()
-        sharded = jax.shard_map(
-            on_device,
-            mesh=_mesh(devices),
-            in_specs=(whole, split, whole),
-            out_specs=split,
-            check_vma=False,
-        )
-        return sharded(setup, own, shared)
+        return (jax.vmap(run) if stacked else run)(common, own)
 
     if stage is _reach:
-        return jit_loop(on_devices, one_core=True, donate_argnums=1)
-    return jit_solver(on_devices, one_core=True)
-
-
-def _mesh(devices: tuple[jax.Device, ...]) -> Mesh:
-    return Mesh(np.array(devices), (_AXIS,))
+        return jit_loop(on_each_device(on_stack, devices), one_core=True, donate_argnums=1)
+    return jit_solver(on_each_device(on_stack, devices), one_core=True)

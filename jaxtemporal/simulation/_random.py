@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, UInt32
 
-from .._backend import greatest_in_batch
+from .._backend import greatest_in_batch, high_word
 
 _MULTIPLIER, _GOLDEN_RATIO = np.uint32(0xD256D193), np.uint32(0x9E3779B9)
 # Highest power first. Within a quarter turn the next term is below float32's rounding.
@@ -36,19 +36,9 @@ def philox(key: Array, left: Array, right: Array) -> tuple[Array, Array]:
     """Two random words from a key and a two-word counter."""
     key, left, right = jnp.broadcast_arrays(key, left, right)
     for _ in range(10):
-        left, right = _high_word(left) ^ key ^ right, left * _MULTIPLIER
+        left, right = high_word(left, _MULTIPLIER) ^ key ^ right, left * _MULTIPLIER
         key += _GOLDEN_RATIO
     return left, right
-
-
-def _high_word(word: Array) -> Array:
-    """The upper half of the word's 64-bit product with the multiplier."""
-    if jax.local_device_count() == 1 or jax.__version_info__ >= (0, 12):
-        return lax.mulhi(word, _MULTIPLIER)
-    # Twice as slow, but jaxlib 0.10 cannot compile `mulhi` for several devices.
-    high, low, upper, lower = word >> 16, word & 0xFFFF, _MULTIPLIER >> 16, _MULTIPLIER & 0xFFFF
-    middle = high * lower + (low * lower >> 16)
-    return high * upper + (middle >> 16) + ((middle & 0xFFFF) + low * upper >> 16)
 
 
 def _unit(word: Array) -> Array:
@@ -115,9 +105,9 @@ class Stream(NamedTuple):
     def normal(self, position: ArrayLike) -> Float[Array, "..."]:
         return to_normal(self.words(position))
 
-    def chi_square(self, position: Array, freedom: Array) -> Float[Array, "..."]:
+    def chi_square(self, position: Array, degrees: Array) -> Float[Array, "..."]:
         """By Marsaglia and Tsang's rejection, on whole arrays: `jax.random` is ten times slower."""
-        shift = jnp.maximum(freedom.astype(jnp.float32) / 2, 1) - 1 / 3
+        shift = jnp.maximum(degrees.astype(jnp.float32) / 2, 1) - 1 / 3
 
         def propose(attempts: Array) -> Array:
             """A draw, or −1 if it is rejected."""
@@ -126,13 +116,13 @@ class Stream(NamedTuple):
             t = normal * lax.rsqrt(9 * shift)
             accepted = jnp.log(uniform) < 3 * shift * _log_remainder(t)
             proposal = jnp.where(accepted, 2 * shift * (1 + t) ** 3, -1)
-            return jnp.where(freedom == 1, normal**2, proposal)
+            return jnp.where(degrees == 1, normal**2, proposal)
 
         def merged(carry: tuple[Array, Array, Array]) -> Array:
             return jnp.where(carry[0] < 0, carry[1], carry[0])
 
         # Proposals are carried apart, since XLA may not vectorise a kernel that works in place.
-        pending = jnp.where(freedom > 0, jnp.float32(-1), 0)
+        pending = jnp.where(degrees > 0, jnp.float32(-1), 0)
         end = lax.while_loop(
             lambda carry: greatest_in_batch((merged(carry) < 0).any()),
             lambda carry: (merged(carry), propose(carry[2]), carry[2] + 1),

@@ -1,26 +1,32 @@
-"""A design's table fused with a model's transitions, so that one word draws an arm and a move.
+"""How a move is coded, and how one random word and one look-up draw it.
 
-A move is coded as the bits (state, arm, slot), each field padded to a power of two. The code is the
-index of the counter that the move adds to. The next move depends only on its position, the bits
-(arm, next state). In a dense model those are the code's last two fields, the outcome.
+A move's *code* is the bits (state, arm, slot), each field padded to a power of two. It is the index
+of the counter that the move adds to. Its last two fields are the *outcome*, which is what is drawn.
+The next move depends only on the *position*, the bits (arm, next state); in a dense model that is
+the outcome itself.
+
+Draws use Walker's alias method. A distribution over K = 2^b outcomes becomes K columns of equal
+probability. A word's low b bits pick the column, and its other bits are compared with the column's
+threshold, to keep the column's own outcome or take its alias. The threshold fills a table entry's
+high bits, and the alias its low ones. Tables are built in whole units of 2⁻³², so an outcome of
+probability zero is never drawn.
 """
 
-import itertools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, UInt32
 
-from .._backend import add_up, look_up
+from .._backend import look_up
 from ..designs import DRAW, HOLD
 from ..markov import Model, Sparse, System
-from ._alias import alias_table, draw
 
 
 class Coding(NamedTuple):
-    """The layout of a move's code."""
+    """The sizes of a code's fields. `width` is the pattern's number of slots, before padding."""
 
     num_arms: int
     num_states: int
@@ -54,9 +60,6 @@ class Coding(NamedTuple):
 
     def arm(self, code: Array) -> Int[Array, "..."]:
         return (code % self.outcomes // self.slots).astype(jnp.int32)
-
-    def position(self, positions: Array | None, code: Array) -> UInt32[Array, "..."]:
-        return code % self.outcomes if positions is None else look_up(positions, code)
 
     def state_at(self, position: Array) -> Int[Array, "..."]:
         return (position % self.places).astype(jnp.int32)
@@ -121,16 +124,37 @@ def advance(
     return outcome if positions is None else look_up(positions, row | outcome), row | outcome
 
 
-def arm_thresholds(policies: Float[Array, "lanes A S"]) -> list[UInt32[Array, " lanes*S"]]:
-    """For each arm but the last, the 31-bit number below which it or an earlier arm is drawn."""
-    totals = list(itertools.accumulate(policies.swapaxes(0, 1)))
-    return [(each / totals[-1] * 2.0**31).astype(jnp.uint32).ravel() for each in totals[:-1]]
+# From here up, about 1e-12, a probability is worth one unit at least.
+_SMALLEST_KEPT = 2.0**-40
 
 
-def draw_arm(
-    thresholds: list[Array], coding: Coding, state: Int[Array, " lanes"], word: Array
-) -> Array:
-    """An arm from each lane's table, where that cannot be fused with the moves."""
-    shared = len(thresholds[0]) == coding.num_states
-    own = state if shared else lax.iota(state.dtype, len(state)) * coding.num_states + state
-    return add_up((word >> 1 >= look_up(each, own)).astype(jnp.int32) for each in thresholds)
+def alias_table(probabilities: Float[Array, " K"]) -> UInt32[Array, " K"]:
+    """The packed table of one distribution."""
+    size = len(probabilities)
+    bits = size.bit_length() - 1
+    capacity = np.uint32(2**32 // size)
+    columns = jnp.arange(size, dtype=jnp.uint32)
+
+    # The likeliest outcome takes up the rounding. If it is certain, its 2³² units wrap to zero.
+    likeliest = columns == probabilities.argmax().astype(jnp.uint32)
+    units = jnp.round(jnp.where(likeliest, 0, probabilities) * 2.0**32).astype(jnp.uint32)
+    units = jnp.maximum(units, (~likeliest & (probabilities >= _SMALLEST_KEPT)).astype(jnp.uint32))
+    units = jnp.where(likeliest, -units.sum(dtype=jnp.uint32), units)
+    heavy = (units > capacity) | (likeliest & (units == 0))
+
+    # Heavy outcomes fill the light columns in order. Each overshoots on its last column, and the
+    # next heavy outcome makes that up, so running totals give every alias without a loop.
+    deficit = jnp.where(heavy, 0, capacity - units)
+    deficits = lax.cumsum(deficit)
+    surpluses = lax.cumsum(jnp.where(heavy, units - capacity, 0))
+    alias = jnp.searchsorted(surpluses, jnp.where(heavy, surpluses, deficits - deficit), "right")
+    overshoot = deficits[jnp.searchsorted(deficits, surpluses)] - surpluses
+    threshold = jnp.where(heavy, capacity - overshoot, units)
+    return jnp.where(threshold == capacity, columns, threshold << bits | alias.astype(jnp.uint32))
+
+
+def draw(
+    entry: UInt32[Array, "..."], word: UInt32[Array, "..."], size: int
+) -> UInt32[Array, "..."]:
+    """The outcome of a word, given the entry in its column, `word & (size - 1)`."""
+    return jnp.where(word | (size - 1) < entry, word, entry) & (size - 1)

@@ -8,17 +8,25 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from ._knobs import LATTICE, Coordinates, Knobs
-from ._landscape import Landscape
+from ._parameters import LATTICE, Coordinates, Landscape, Parameters
 
+# The iterations that one call of the compiled program takes.
 CHUNK = 25
+# After a step to an integer that has no value, it is halved up to this many times.
 _MOST_RETREATS = 20
 # A positive loss is taken on a logarithmic scale until it has fallen by this factor.
 _LOGARITHMIC_FALL = 1000
 
 
 class Search(NamedTuple):
-    """One start. `sound` is the last point that had a value, and `unit` scales the loss."""
+    """The state of one start.
+
+    Attributes:
+        sound: the last point at which the objective had a value.
+        retreats: how often the step from there has been halved.
+        best: the best point so far, whose loss is `least`.
+        unit: the scale of the loss; see `_advance`.
+    """
 
     point: Coordinates
     state: optax.OptState
@@ -33,22 +41,19 @@ class Search(NamedTuple):
         return self.retreats >= _MOST_RETREATS
 
 
-def begin(knobs: Knobs, optimizer: optax.GradientTransformation, key: Array, starts: int) -> Search:
-    origin = knobs.origin()
+def scatter_starts(
+    parameters: Parameters, optimizer: optax.GradientTransformation, key: Array, starts: int
+) -> Search:
+    origin = parameters.origin()
 
     def scatter(index: Array) -> Search:
         noise = optax.tree.random_like(jax.random.fold_in(key, index), origin)
-        point = optax.tree.where(index > 0, knobs.bounded(optax.tree.add(origin, noise)), origin)
-        unknown = jnp.asarray(jnp.inf, float)
-        return Search(
-            point,
-            _plain(optimizer, point).init(point),
-            origin,
-            jnp.int32(0),
-            point,
-            unknown,
-            unknown,
+        point = optax.tree.where(
+            index > 0, parameters.bounded(optax.tree.add(origin, noise)), origin
         )
+        unknown = jnp.asarray(jnp.inf, float)
+        state = _plain(optimizer, point).init(point)
+        return Search(point, state, origin, jnp.int32(0), point, unknown, unknown)
 
     return jax.vmap(scatter)(jnp.arange(starts))
 
@@ -90,9 +95,10 @@ def descend(
 
 
 def has_slope_nearby(landscape: Landscape, key: Array) -> Array:
-    origin = landscape.knobs.origin()
+    """Tells a start at a stationary point from an objective that has no gradient anywhere."""
+    origin = landscape.parameters.origin()
     nearby = optax.tree.add_scale(origin, 0.1, optax.tree.random_like(key, origin))
-    slope = jax.grad(landscape)(landscape.knobs.bounded(nearby), key)
+    slope = jax.grad(landscape)(landscape.parameters.bounded(nearby), key)
     return jnp.stack([leaf.any() for leaf in jax.tree.leaves(slope)]).any()
 
 
@@ -118,7 +124,7 @@ def _advance(
     with jax.numpy_dtype_promotion("standard"):
         update = _plain(optimizer, now.point).update
         changes, state = update(slope, now.state, now.point, **extras)
-    point = landscape.knobs.bounded(optax.apply_updates(now.point, changes))
+    point = landscape.parameters.bounded(optax.apply_updates(now.point, changes))
     return now._replace(point=point, state=state, sound=now.point, retreats=jnp.int32(0), unit=unit)
 
 
@@ -141,8 +147,8 @@ def _plain(
 
 
 def _retreat(now: Search) -> Search:
-    """A new window or burn-in may be out of range. Any other NaN is the objective's fault."""
-    wandered = (abs(now.point.wholes - now.sound.wholes) > LATTICE / 1000).any()
+    """Halve a step that may have taken an integer out of range. Any other NaN ends the search."""
+    wandered = (abs(now.point.integers - now.sound.integers) > LATTICE / 1000).any()
     point = _towards(now.point, now.sound, jnp.where(wandered, 0.5, 0))
     return now._replace(point=point, retreats=jnp.where(wandered, now.retreats + 1, _MOST_RETREATS))
 

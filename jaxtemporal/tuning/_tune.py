@@ -1,23 +1,22 @@
 """Improve a design by gradient, from many starts at once."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import equinox as eqx
 import jax
 import numpy as np
 import optax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from tqdm import tqdm
 
-from .._backend import is_eager
+from .._backend import call_compiled, is_eager
 from .._base import as_count, format_numbers, format_table
 from ..simulation import check_key
-from ._descent import CHUNK, Search, begin, descend, has_slope_nearby
-from ._knobs import Knobs
-from ._landscape import Landscape
+from ._descent import CHUNK, Search, descend, has_slope_nearby, scatter_starts
 from ._objectives import takes_key
-from ._programs import runner
+from ._parameters import Landscape, Parameters
 
 _ITERATIONS, _RANDOM_ITERATIONS = 10_000, 300
 # A start has finished when this many iterations improve it by less than this share.
@@ -32,9 +31,16 @@ class Tuned(eqx.Module):
         design: shaped like the one given.
         loss: the objective there.
         history: the objective at each iteration, with a column for each start if there are several.
+
+    Examples:
+        >>> from jaxtemporal import designs, models, objectives
+        >>> coin = designs.Markov(np.full((2, 10), 0.5))
+        >>> tuned = tune(objectives.variance(models.queue(10)), coin, optax.adam(0.1))
+        >>> print(f"from {tuned.history[0]:.0f} to {tuned.loss:.0f}")
+        from 1083 to 914
     """
 
-    design: Any
+    design: PyTree
     loss: Float[Array, ""]
     history: Float[Array, "iterations *starts"]
 
@@ -53,7 +59,7 @@ class Tuned(eqx.Module):
 
 def tune(
     objective: Callable[..., Array],
-    design: Any,
+    design: PyTree,
     optimizer: optax.GradientTransformation,
     key: PRNGKeyArray | None = None,
     *,
@@ -61,16 +67,16 @@ def tune(
     iterations: int | None = None,
     progress: bool = True,
 ) -> Tuned:
-    """Minimise an objective over a design's chances, window and burn-in.
+    """Minimise an objective over a design's probabilities, window and burn-in.
 
-    The optimizer moves log-odds, and the logarithms of whole numbers, so every design tried is
+    The optimizer moves log-odds, and the logarithms of integers, so every design tried is
     valid. It sees the objective on a logarithmic scale, so units do not matter.
 
     Args:
         objective: `objective(design)`, or `objective(design, key)` if it is random. It returns one
             number. See `jaxtemporal.objectives` for ready ones.
-        design: where to start: a design, or a pair (design, estimator) to tune a burn-in too. Your
-            own design has its floats tuned freely.
+        design: where to start: a design, or a pair (design, estimator) to tune a burn-in too. Each
+            says what may be tuned in its `tunable_fields`.
         optimizer: any of optax's, such as `optax.adam(0.1)` or `optax.lbfgs()`.
         key: for a random objective, and for several starts.
         starts: the design given, and others scattered around it.
@@ -78,10 +84,17 @@ def tune(
             a random objective gets 300.
         progress: whether to show a bar.
 
-    >>> from jaxtemporal import designs, models, objectives
-    >>> coin = designs.Markov(np.full((2, 10), 0.5))
-    >>> print(f"{tune(objectives.variance(models.queue(10)), coin, optax.adam(0.1)).loss:.0f}")
-    914
+    Returns:
+        The best design found, its loss, and the history of losses.
+
+    Raises:
+        ValueError: if the objective or its gradient is not finite, or the gradient is always zero.
+
+    Examples:
+        >>> from jaxtemporal import designs, models, objectives
+        >>> coin = designs.Markov(np.full((2, 10), 0.5))
+        >>> print(f"{tune(objectives.variance(models.queue(10)), coin, optax.adam(0.1)).loss:.0f}")
+        914
     """
     if not callable(objective):
         raise TypeError(f"objective must be a function of a design, not {objective!r}.")
@@ -89,7 +102,7 @@ def tune(
         raise TypeError(f"optimizer must be optax's, such as optax.adam(0.1), not {optimizer!r}.")
     if not is_eager(objective, design, key):
         raise TypeError("tune runs its own loop, and cannot be called under jit, vmap or grad.")
-    landscape = Landscape(objective, Knobs(design), takes_key(objective, 1, key is not None))
+    landscape = Landscape(objective, Parameters(design), takes_key(objective, 1, key is not None))
     starts = as_count(starts, "starts", most=_MOST_STARTS)
     may_stop = iterations is None and not landscape.random
     if iterations is None:
@@ -103,8 +116,10 @@ def tune(
     check_key(key)
     scatter, draws, final_draw = jax.random.split(key, 3)
 
-    run = runner(objective)
-    searches = run(begin, landscape.knobs, optimizer, scatter, starts)
+    # A user's function may read globals that change, so its programs serve only this search.
+    owner = None if getattr(objective, "is_pure", False) else object()
+    run = functools.partial(call_compiled, owner)
+    searches = run(scatter_starts, landscape.parameters, optimizer, scatter, starts)
     losses, slopes, records = [], [], []
     with tqdm(total=iterations, unit="iteration", disable=not progress, leave=False) as bar:
         for done in range(0, iterations, CHUNK):
@@ -131,7 +146,7 @@ def tune(
     best = jax.tree.map(lambda leaf: leaf[records[-1].argmin()], searches.best)
     numbers, least = run(Landscape.settle, landscape, best, final_draw)
     history = np.concatenate(losses)
-    tuned = landscape.knobs.design(best.reals, numbers.tolist())
+    tuned = landscape.parameters.design(best.reals, numbers.tolist())
     return Tuned(tuned, least, jax.device_put(history if starts > 1 else history[:, 0]))
 
 
@@ -158,7 +173,7 @@ def _explain_failure(
     point = jax.tree.map(lambda leaf: leaf[start], searches.point)
     try:
         # Called plainly, the package's own functions name the cause.
-        landscape.at(point.reals, landscape.knobs.whole_numbers(point.wholes).tolist(), key)
+        landscape.at(point.reals, landscape.parameters.as_integers(point.integers).tolist(), key)
     except ValueError as error:
         raise ValueError(f"{fault} {error}") from error
     raise ValueError(f"{fault} A smaller learning rate may help." if iteration else fault)

@@ -9,9 +9,9 @@ from support import KEY, assert_mean, dense_model
 
 import jaxtemporal as jt
 from jaxtemporal._backend import _kernels
-from jaxtemporal.simulation._alias import alias_table, draw
-from jaxtemporal.simulation._noise import draw_tally, edge_names, noisy_edges
 from jaxtemporal.simulation._random import Stream, philox
+from jaxtemporal.simulation._sampler import alias_table, draw
+from jaxtemporal.simulation._tables import NoisyEdges, draw_tally
 
 
 def exact_chances(table):
@@ -62,7 +62,7 @@ def test_noise_drawn_per_edge_has_the_law_of_its_steps():
     model = dense_model(states=12, noise=4.0)
     counts = jnp.int32(np.arange(288).reshape(2, 12, 12) % 5)
     streams = Stream.from_key(KEY).branch(jnp.arange(2000))
-    noisy = noisy_edges(model, edge_names(model))
+    noisy = NoisyEdges.of(model)
     tally = jax.vmap(lambda stream: draw_tally(model, noisy, counts, stream))(streams)
     counts = np.asarray(counts)
     errors = np.asarray(tally.mean) - np.asarray(model.rewards)[..., None]

@@ -1,0 +1,89 @@
+"""Work shared among a CPU's cores. XLA runs a loop on one core, so each core gets a thread."""
+
+import functools
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import jax
+import numpy as np
+
+from ._devices import on_cpu
+
+Tree = TypeVar("Tree")
+
+
+def workers() -> int:
+    """How many programs to run at once. XLA runs a loop on one core, but fills a GPU alone."""
+    if not on_cpu():
+        return 1
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def _pool(threads: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(threads, thread_name_prefix="jaxtemporal")
+
+
+def fill_on_cores(
+    compute: Callable[[int], Tree],
+    total: int,
+    size: int,
+    threads: int,
+    progress: Callable[[int], object] | None = None,
+) -> Tree:
+    """Build `total` rows from `compute(start)`, which gives `size` of them, on several threads.
+
+    Parts of one size share one compilation, so the last part overlaps the one before it.
+    `progress` is told the number of new rows after each part. The result is in NumPy arrays.
+    """
+    # These settings are thread-local: a worker would silently fall back to float32.
+    x64, device = jax.enable_x64.value, jax.default_device.value
+    lock = threading.Lock()
+    outputs: list[Tree] = []
+
+    def fill(start: int) -> int:
+        first = max(min(start, total - size), 0)
+        with jax.enable_x64(x64), jax.default_device(device):
+            part = jax.tree.map(np.asarray, compute(first))
+        with lock:
+            if not outputs:
+                outputs.append(jax.tree.map(lambda leaf: _aligned(leaf, total), part))
+        stop = min(start + size, total)
+        for output, leaf in zip(jax.tree.leaves(outputs), jax.tree.leaves(part), strict=True):
+            output[start:stop] = leaf[start - first : stop - first]
+        return stop - start
+
+    parts = [_pool(threads).submit(fill, start) for start in range(0, total, size)]
+    try:
+        for part in parts:
+            rows = part.result()
+            if progress is not None:
+                progress(rows)
+    finally:
+        # After an interrupt, the queue must not go on working.
+        for part in parts:
+            part.cancel()
+    return outputs[0]
+
+
+def _aligned(like: np.ndarray, rows: int) -> np.ndarray:
+    """An empty array on a 64-byte boundary, which JAX can adopt without a copy."""
+    size = rows * like[0].nbytes
+    buffer = np.empty(size + 64, np.uint8)
+    start = -buffer.ctypes.data % 64
+    return buffer[start : start + size].view(like.dtype).reshape(rows, *like.shape[1:])
+
+
+def exclusive(function: Callable[..., Tree]) -> Callable[..., Tree]:
+    """Let one thread at a time call a function that keeps a cache."""
+    lock = threading.Lock()
+
+    @functools.wraps(function)
+    def call(*arguments: object, **options: object) -> Tree:
+        with lock:
+            return function(*arguments, **options)
+
+    return call

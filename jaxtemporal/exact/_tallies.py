@@ -1,0 +1,120 @@
+"""The large-n error of an estimator that reads a tally.
+
+In a long run the tally settles at its mean, which follows from the design's occupancy κ. The bias
+is the estimate from that tally less the effect. By the delta method, the noise is that of a sum of
+influence terms, one for each step, and so the variance of a mean reward with those as rewards.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from .._backend import matmul
+from .._base import Status, first_failure, promised, ratio, require
+from ..estimators import Limit, LongRun, TallyEstimator
+from ..inference import LARGE_SAMPLE, Estimate, Influence, check_estimate, influence
+from ..markov import DENSE, Model, PoissonSolution, Tally, arm_transitions, by_edge, invert
+from ..optimal import markov_occupancy, mixed_chain
+from ._averages import variance_of_mean
+from ._forms import Allocation, for_powers, remembering
+from ._moments import chained, repeat, total_visits
+
+
+def _long_run_occupancy(
+    model: Model, schedule: Allocation, law: Array
+) -> tuple[Float[Array, "A S"], Float[Array, " S"], Array]:
+    """The share of steps in each cell, the law of the state as a window opens, and a status."""
+    policy = schedule.policy
+    if schedule.draws_every_step:
+        kappa, status = markov_occupancy(model.pattern, arm_transitions(model), policy)
+        return kappa, kappa.sum(axis=0), status
+    transitions = arm_transitions(for_powers(model))
+    if schedule.renewal is not None:
+        schedule, _, (transitions,) = remembering(schedule, law, [transitions])
+        kappa, status = markov_occupancy(DENSE, transitions, schedule.policy)
+        return kappa.reshape(len(policy), *policy.shape).sum(axis=1), law, status
+
+    window = schedule.width
+    identity = jnp.eye(len(law), dtype=law.dtype)
+    moves = jax.vmap(lambda step: repeat(chained, step, [window], [identity])[0])(transitions)
+    alternates = schedule.order == "alternating"
+    between = functools.reduce(chained, moves) if alternates else mixed_chain(moves, policy)
+    # Windows can split a periodic chain into classes. A faint restart weighs them by the start.
+    restart = float(jnp.finfo(law.dtype).eps) ** 3
+    chain = invert(between + restart * law[None])
+    opening = policy * chain.stationary[None]
+    if alternates:
+        laws = [chain.stationary]
+        for arm_moves in moves[:-1]:
+            laws.append(matmul(laws[-1], arm_moves))
+        opening = jnp.stack(laws)
+    kappa = jax.vmap(total_visits, (0, 0, None))(opening, transitions, window)
+    return kappa / kappa.sum(), chain.stationary, chain.status
+
+
+def tally_limit(
+    model: Model,
+    arms: PoissonSolution,
+    effect: Array,
+    schedule: Allocation,
+    estimator: TallyEstimator,
+    law: Array,
+    steps: Array,
+) -> tuple[Limit, Array]:
+    """The estimator's limit, and whether so many steps give it enough data to be near that."""
+    kappa, opening, mixes = _long_run_occupancy(model, schedule, law)
+    horizon = steps.astype(kappa.dtype)
+    if schedule.order == "alternating":
+        kappa *= (len(kappa) * schedule.turns(steps).astype(kappa.dtype) / horizon)[:, None]
+    run = LongRun(model, arms, effect, schedule.policy, kappa)
+    closed_form = promised(estimator, "large_sample_limit")
+    if (limit := closed_form and closed_form(run)) is None:
+        limit = _by_delta_method(estimator, run, schedule, opening, steps)
+    variance = limit.variance
+    if schedule.window is not None and schedule.order != "alternating":
+        variance *= schedule.few_windows(kappa.sum(axis=1), steps)
+    limit = limit._replace(variance=variance, status=first_failure(mixes, limit.status))
+    return limit, jnp.asarray(LARGE_SAMPLE.holds(limit.weights, horizon * kappa))
+
+
+def _by_delta_method(
+    estimator: TallyEstimator, run: LongRun, schedule: Allocation, opening: Array, steps: Array
+) -> Limit:
+    model, n = run.model, steps.astype(run.kappa.dtype)
+    transitions, noise = arm_transitions(model), by_edge(model, model.reward_variance)
+    counts = n * run.kappa[..., None] * transitions
+    mean = jnp.where(counts > 0, by_edge(model, model.rewards), 0)
+
+    def estimate(tally: Tally) -> tuple[Array, Estimate]:
+        found = estimator.finish(tally)
+        check_estimate(found, model.num_arms)
+        return found.estimate, found
+
+    terms, found = influence(estimate, Tally(counts, mean, counts * noise, model.pattern))
+
+    def variance(terms: Influence) -> Array:
+        # The noise on a reward is normal, so its square has mean v and variance 2v².
+        per_step, per_reward, per_square = (n * each for each in terms)
+        means = per_step + per_square * noise
+        spreads = noise * (per_reward**2 + 2 * noise * per_square**2)
+        summed = Model(transitions, means, spreads, pattern=model.pattern)
+        return variance_of_mean(summed, schedule, opening, steps)
+
+    variances = lax.map(variance, terms).reshape(run.effect.shape)
+    # The estimate rests on a cell as much as it moves with that cell's mean reward.
+    weights = abs((terms.per_reward * counts[None]).sum(axis=3)).sum(axis=0)
+    weights = ratio(weights, weights.sum(axis=1, keepdims=True))
+    right = Estimate.with_interval(jnp.zeros_like(variances), jnp.sqrt(variances / n)).upper
+    calibration = (found.upper - found.lower).astype(n.dtype) / (2 * right)
+    # Rounding or comparing gives a gradient of zero, which would pass for a lack of noise.
+    differentiable = jnp.stack([each.any() for each in terms]).any()
+    status = first_failure(
+        jnp.int32(found.status),
+        require(jnp.isfinite(found.estimate).all(), Status.NOT_IDENTIFIED),
+        require(differentiable, Status.INVALID_INPUT),
+    )
+    bias = found.estimate.astype(n.dtype) - run.effect
+    return Limit(bias, variances, weights, status, jnp.where(calibration > 0, calibration, 1))
