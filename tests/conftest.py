@@ -11,7 +11,8 @@ jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
-# Set XLA_FLAGS, even to nothing, to test with the compiler as users have it, in twice the time.
+# These keep the README's test command short. Set XLA_FLAGS, even to nothing, to test the compiler
+# as shipped, in twice the time. CI does that for the core and the slow tests.
 QUICK_COMPILING = " ".join(
     [
         "--xla_backend_optimization_level=1",

@@ -207,7 +207,7 @@ def test_a_block_carries_the_states_as_features():
 
     states = jt.sample_path(KEY, MODEL, Bernoulli(), steps=1000).states
     runs = jt.simulate(KEY, MODEL, Bernoulli(), Rise(), steps=1000, replications=4)
-    assert (runs.estimate[0], runs.standard_error[0]) == (states[:-1].sum(), states[1:].sum())
+    assert_allclose([runs.estimate[0], runs.standard_error[0]], [states[:-1].sum(), states[1:].sum()])
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ def code_blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [x for x in PAGES if code_blocks(x, "python")], ids=lambda x: x.stem
 )
@@ -25,6 +26,7 @@ def test_examples_run(float32, page, capsys):
     assert printed and "nan" not in printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", ["README.md", "docs/command-line.md", "docs/live.md"])
 def test_commands_run_and_print_what_is_shown(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
@@ -46,6 +48,7 @@ def test_the_documented_model_file(tmp_path):
     assert jt.treatment_effect(jt.load_model(tmp_path / "model.json")) == pytest.approx(5 / 143)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda file: file.stem)
 def test_notebooks_run_and_are_stored_with_their_figures(float32, file):
     pyplot.switch_backend("agg")

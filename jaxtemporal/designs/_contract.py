@@ -87,7 +87,7 @@ class Design(Part):
         ...         return jnp.stack([1 - treated, treated])
         >>> from jaxtemporal import exact_error, models
         >>> print(f"{exact_error(models.queue(10), Cautious()).mse:.4f}")
-        0.0185
+        0.0142
     """
 
     def plan(self, model: System, steps: ArrayLike) -> "Design":

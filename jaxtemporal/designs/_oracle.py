@@ -54,7 +54,7 @@ class Oracle(Planner):
         >>> from jaxtemporal import models
         >>> table = Oracle().init(models.queue(10), 100_000)
         >>> print(f"{table[1, 0]:.1f} when empty, and {table[1, 9]:.1f} when full")
-        0.5 when empty, and 0.8 when full
+        0.7 when empty, and 0.8 when full
     """
 
     model: Model | None

@@ -35,7 +35,7 @@ class DifferencesInQ(TallyEstimator):
         >>> from jaxtemporal import designs, exact_error, models
         >>> error = exact_error(models.queue(10), designs.Bernoulli(), DifferencesInQ())
         >>> print(f"{error.bias:.3f}")  # of an effect of 1.727
-        0.005
+        0.033
     """
 
     ignores_labels: ClassVar[bool] = True

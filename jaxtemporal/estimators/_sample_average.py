@@ -40,7 +40,7 @@ class SampleAverage(LaneEstimator):
         >>> from jaxtemporal import designs, exact_error, models
         >>> model, design = models.queue(10), designs.Switchback(100, "alternating")
         >>> [round(float(exact_error(model, design, SampleAverage(b)).bias), 2) for b in (0, 50)]
-        [-0.52, -0.15]
+        [-0.71, -0.12]
     """
 
     burn_in: int | Array

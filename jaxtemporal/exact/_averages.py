@@ -135,7 +135,7 @@ def _drawn_steps(row: Row, average: Average, steps: Array) -> Array:
 def _weights_and_earnings(
     row: Row, draws: Draws, typical: Array, memory: int
 ) -> tuple[Array, Array]:
-    """The typical weight of an early and a late step on each arm, and each part's weighted reward."""
+    """Each arm's typical weight of an early and a late step, and each part's weighted reward."""
 
     def onward(laws: Array, _: Array | None, constants: tuple) -> Array:
         once, moves = constants

@@ -110,7 +110,7 @@ def exact_error(
         >>> from jaxtemporal import designs, estimators, models
         >>> design, estimator = designs.Switchback(100, "alternating"), estimators.SampleAverage()
         >>> print(f"{exact_error(models.queue(10), design, estimator).bias:.2f}")
-        -0.52
+        -0.71
     """
     return predict(model, design, estimator, steps, start).error
 

@@ -12,7 +12,7 @@ from .._base import ratio
 from ..designs import Schedule, schedule_of
 from ..estimators import LinearForm
 from ..markov import Model, against_control, as_dense
-from ..simulation import Plan
+from ..simulation import PlannedDesign
 
 # A step whose weight looks back over more windows than this is almost never counted.
 _MOST_WINDOWS_BACK = 31
@@ -33,7 +33,7 @@ class Allocation(Schedule):
     policy: Float[Array, "A S"] = eqx.field(kw_only=True)
 
     @staticmethod
-    def of(plan: Plan) -> "Allocation":
+    def of(plan: PlannedDesign) -> "Allocation":
         if (schedule := schedule_of(plan.design)) is None:
             name = type(plan.design).__name__
             raise NoFormulaError(f"a design with its own rule or updates, such as {name}")

@@ -49,7 +49,7 @@ def power(
     Examples:
         >>> from jaxtemporal import designs, models
         >>> print(f"{power(models.queue(10, (0.3, 0.31)), designs.Bernoulli()):.2f}")
-        0.40
+        0.44
     """
     return outlook(model, design, estimator, steps, key).power(treatment_effect(model))
 

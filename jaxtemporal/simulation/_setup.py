@@ -21,7 +21,7 @@ from ._tables import TableDynamics
 _DYNAMICS: dict[type[System], type[Dynamics]] = {Model: TableDynamics, Simulator: FunctionDynamics}
 
 
-class Plan(NamedTuple):
+class PlannedDesign(NamedTuple):
     """A design as it will run on one system for one horizon, and its first table."""
 
     design: Design
@@ -70,7 +70,7 @@ def check_system(system: System) -> None:
         raise ValueError("An experiment needs at least two arms, and this model has one.")
 
 
-def make_plan(system: System, design: Design, steps: int | Array) -> Plan:
+def make_plan(system: System, design: Design, steps: int | Array) -> PlannedDesign:
     check_system(system)
     check_design(design)
     design = design.plan(system, steps)
@@ -81,10 +81,10 @@ def make_plan(system: System, design: Design, steps: int | Array) -> Plan:
     if (schedule := schedule_of(design)) is not None:
         # Whatever their classes, designs with one kind of schedule then share a compilation.
         design = Scheduled(policy, schedule)
-    return Plan(design, policy if is_eager(steps) else jnp.where(steps > 0, policy, jnp.nan))
+    return PlannedDesign(design, policy if is_eager(steps) else jnp.where(steps > 0, policy, jnp.nan))
 
 
-def prepare(key: PRNGKeyArray, system: System, plan: Plan, start: Start) -> Setup:
+def prepare(key: PRNGKeyArray, system: System, plan: PlannedDesign, start: Start) -> Setup:
     check_key(key)
     dynamics, holds = dynamics_of(system), has_rule(plan.design) or adapts(plan.design)
     policy, stream, status = _policy_and_stream(plan.policy, key)
@@ -104,7 +104,7 @@ def _policy_and_stream(policy: Array, key: Array) -> tuple[Array, Stream, Array]
     return usable, Stream.from_key(key), require(valid, Status.INVALID_INPUT)
 
 
-def check_coverage(system: System, plan: Plan, estimator: Estimator, steps: int) -> None:
+def check_coverage(system: System, plan: PlannedDesign, estimator: Estimator, steps: int) -> None:
     """Refuse, before any step is taken, a design that can never give its estimator what it needs.
 
     Only regular windows are checked. Other designs' gaps show as each replication's status.

@@ -23,7 +23,7 @@ from .._backend import free_memory, from_each_host
 from .._base import pack, replace_whole, unpack
 from ..estimators import Estimator
 from ..markov import System
-from ..simulation import Layout, Outcome, Plan, launch, plan_layout, prepare, result_bytes
+from ..simulation import Layout, Outcome, PlannedDesign, launch, plan_layout, prepare, result_bytes
 from ._scores import Record
 
 Tree = TypeVar("Tree")
@@ -44,7 +44,7 @@ class Simulation(NamedTuple):
     model_name: Hashable
     design_name: Hashable
     model: System
-    plan: Plan
+    plan: PlannedDesign
     horizons: tuple[int, ...]
 
 

@@ -27,7 +27,7 @@ from .._base import as_count
 from ..designs import Design
 from ..estimators import MLE, Estimator, check_estimator
 from ..markov import Model, System
-from ..simulation import Plan, as_law, check_key, make_plan
+from ..simulation import PlannedDesign, as_law, check_key, make_plan
 from ._fingerprint import fingerprint
 from ._running import Folder, Simulation, check_processes_agree, run_in_chunks
 from ._scores import MOST_KEPT, Record, Row, Truth, find_truth
@@ -235,7 +235,7 @@ def plan_simulations(
     return simulations
 
 
-def _same(first: Plan, second: Plan) -> bool:
+def _same(first: PlannedDesign, second: PlannedDesign) -> bool:
     return bool(eqx.tree_equal(*jax.tree.map(np.asarray, (first, second))))
 
 
