@@ -108,7 +108,9 @@ class PlugIn(TallyEstimator):
         counts = tally.counts.astype(float)
         visits = counts.sum(axis=2, keepdims=True)
         moves, size = counts / visits, counts.shape[1]
-        laws = jnp.linalg.solve((jnp.eye(size)[None] - moves + 1).mT, jnp.ones((len(moves), size, 1)))
+        laws = jnp.linalg.solve(
+            (jnp.eye(size)[None] - moves + 1).mT, jnp.ones((len(moves), size, 1))
+        )
         gains = (laws * moves * tally.mean).sum(axis=(1, 2))
         error = self.caution * MLE().finish(tally).standard_error
         return Estimate.with_interval(jnp.squeeze(gains[1:] - gains[0]), error)
@@ -207,7 +209,9 @@ def test_a_block_carries_the_states_as_features():
 
     states = jt.sample_path(KEY, MODEL, Bernoulli(), steps=1000).states
     runs = jt.simulate(KEY, MODEL, Bernoulli(), Rise(), steps=1000, replications=4)
-    assert_allclose([runs.estimate[0], runs.standard_error[0]], [states[:-1].sum(), states[1:].sum()])
+    assert_allclose(
+        [runs.estimate[0], runs.standard_error[0]], [states[:-1].sum(), states[1:].sum()]
+    )
 
 
 @pytest.mark.parametrize(

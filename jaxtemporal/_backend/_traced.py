@@ -59,21 +59,18 @@ class _Program:
         text = jax.jit(self.run, keep_unused=True).lower(*forms).as_text()
         # The text does not say which Python function a callback calls.
         text += f"{results}{id(jaxpr) if 'callback' in text else ''}"
-        self._digest = hashlib.sha256(text.encode()).hexdigest()
+        self.digest = hashlib.sha256(text.encode()).hexdigest()
 
     def run(self, *inputs: Array) -> Any:
         closed = len(self._jaxpr.constvars)
         flat = jax.core.eval_jaxpr(self._jaxpr, inputs[:closed], *inputs[closed:])
         return self._results.unflatten(flat)
 
-    def __repr__(self) -> str:
-        return self._digest
-
     def __hash__(self) -> int:
-        return hash(self._digest)
+        return hash(self.digest)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Program) and self._digest == other._digest
+        return isinstance(other, _Program) and self.digest == other.digest
 
 
 class Traced(eqx.Module):

@@ -81,7 +81,9 @@ def make_plan(system: System, design: Design, steps: int | Array) -> PlannedDesi
     if (schedule := schedule_of(design)) is not None:
         # Whatever their classes, designs with one kind of schedule then share a compilation.
         design = Scheduled(policy, schedule)
-    return PlannedDesign(design, policy if is_eager(steps) else jnp.where(steps > 0, policy, jnp.nan))
+    return PlannedDesign(
+        design, policy if is_eager(steps) else jnp.where(steps > 0, policy, jnp.nan)
+    )
 
 
 def prepare(key: PRNGKeyArray, system: System, plan: PlannedDesign, start: Start) -> Setup:

@@ -66,9 +66,9 @@ def _label_and_children(value: object) -> tuple[object, Iterable[object]]:
             return sorted(map(fingerprint, value)), ()
         case Graph():
             return "graph", [value.successors]
-        # A simulator's function. Its program prints as the hash of its operations.
+        # A simulator's function, by the hash of its operations.
         case Traced():
-            return "fields", ("Traced", {"numbers": value.numbers, "program": str(value.program)})
+            return "fields", ("Traced", {"numbers": value.numbers, "program": value.program.digest})
         # Source code.
         case CodeType():
             return value.co_code, (value.co_names, value.co_consts)

@@ -26,8 +26,8 @@ from .._backend import check_memory, is_eager
 from .._base import as_count
 from ..designs import Design
 from ..estimators import MLE, Estimator, check_estimator
-from ..markov import Model, System
-from ..simulation import PlannedDesign, as_law, check_key, make_plan
+from ..markov import System
+from ..simulation import PlannedDesign, as_law, can_checkpoint, check_key, make_plan
 from ._fingerprint import fingerprint
 from ._running import Folder, Simulation, check_processes_agree, run_in_chunks
 from ._scores import MOST_KEPT, Record, Row, Truth, find_truth
@@ -226,7 +226,7 @@ def plan_simulations(
                 error.add_note(f"This is design {design_name!r} on model {model_name!r}.")
                 raise
             for index, (plan, steps) in enumerate(zip(plans, horizons, strict=True)):
-                if index and isinstance(model, Model) and _same(plan, plans[index - 1]):
+                if index and can_checkpoint(model) and _same(plan, plans[index - 1]):
                     last = simulations[-1]
                     simulations[-1] = last._replace(horizons=(*last.horizons, steps))
                 else:

@@ -64,6 +64,7 @@ def loopback_address():
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
+@pytest.mark.slow
 def test_devices_and_hosts_do_not_change_the_table(start, tmp_path):
     alone, address = result(start()), loopback_address()
     hosts = [start(address=address, process=i, devices=3, save=str(tmp_path)) for i in (0, 1)]
@@ -78,6 +79,7 @@ def test_hosts_that_disagree_are_refused(start):
         assert "they have other random numbers" in host.communicate(timeout=200)[1]
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_ends_with_the_identical_table(start, tmp_path):
     size = {"steps": 100_000, "replications": 1024}
     doomed = start(**size, save=str(tmp_path))
