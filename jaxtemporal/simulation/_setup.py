@@ -107,7 +107,7 @@ def _policy_and_stream(policy: Array, key: Array) -> tuple[Array, Stream, Array]
 
 
 def check_coverage(system: System, plan: PlannedDesign, estimator: Estimator, steps: int) -> None:
-    """Refuse, before any step is taken, a design that can never give its estimator what it needs.
+    """Refuse, before any step, a design that can never give its estimator what it needs.
 
     Only regular windows are checked. Other designs' gaps show as each replication's status.
     """
