@@ -35,22 +35,8 @@ def is_eager(*trees: object) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
-def jit_solver(
-    function: Callable[..., Tree], *, one_core: bool = False, **arguments: Any
-) -> Callable[..., Tree]:
-    """`jit` for hundreds of small kernels, which compile lightly if the first argument is small."""
-    return _jit(function, light_if_small=True, one_core=one_core, **arguments)
-
-
-def jit_loop(
-    function: Callable[..., Tree], *, one_core: bool = False, **arguments: Any
-) -> Callable[..., Tree]:
-    """`jit` for a few kernels that take all the time."""
-    return _jit(function, light_if_small=False, one_core=one_core, **arguments)
-
-
 def _jit(
-    function: Callable[..., Tree], *, light_if_small: bool, one_core: bool, **arguments: Any
+    function: Callable[..., Tree], *, light_if_small: bool, one_core: bool = False, **arguments: Any
 ) -> Callable[..., Tree]:
     plain = jax.jit(function, **arguments)
 
@@ -69,6 +55,12 @@ def _jit(
         return with_options(light_if_small and is_small)(first, *others)
 
     return call
+
+
+# For hundreds of small kernels, which compile lightly if the first argument is small.
+jit_solver = functools.partial(_jit, light_if_small=True)
+# For a few kernels that take all the time.
+jit_loop = functools.partial(_jit, light_if_small=False)
 
 
 @functools.cache

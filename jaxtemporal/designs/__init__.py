@@ -2,21 +2,10 @@
 
 from .._base import Domain
 from ._coins import Bernoulli, Markov
-from ._contract import (
-    DRAW,
-    HOLD,
-    Design,
-    Schedule,
-    Scheduled,
-    StatefulDesign,
-    adapts,
-    check_design,
-    has_rule,
-    schedule_of,
-)
+from ._contract import DRAW, HOLD, Design, Schedule, Scheduled, StatefulDesign, adapts, check_design
+from ._contract import has_rule, schedule_of
 from ._online import Online
 from ._oracle import Oracle
-from ._planning import known_model
 from ._regenerative import OnlineRegenerative, Regenerative
 from ._switchback import OptimalSwitchback, Switchback
 

@@ -18,7 +18,7 @@ from ..optimal import (
     constraint_status,
     lost_rewards,
     minimise,
-    root_weights,
+    sqrt_weights,
     with_floor,
 )
 from ._coins import Bernoulli
@@ -104,7 +104,7 @@ class Online(Design):
         steps, strength = visits.sum(), jnp.asarray(self.exploration, visits.dtype)
         model = fit(tally)
         arms, effect = solve_arms(model, guesses=visits.argmax(axis=1))
-        problem = Problem.of(model, arms.stationary, root_weights(arms)[0])
+        problem = Problem.of(model, arms.stationary, sqrt_weights(arms)[0])
         if not self.literal:
             problem = _restarting(problem, tally, steps)._replace(past=visits / steps)
         tolerance = jnp.clip(_GAP_STEPS / steps, 2e-5, 0.01)

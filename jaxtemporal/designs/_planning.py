@@ -15,7 +15,7 @@ from ..optimal import (
     BUDGET,
     CAP,
     Constraints,
-    Limits,
+    LinearConstraints,
     OptimalDesign,
     Problem,
     as_limits,
@@ -122,7 +122,7 @@ def replan(
     return lax.while_loop(lambda carry: carry[2], attempt, start)[1]
 
 
-def _tightened(limits: Limits, shares: Array) -> Float[Array, " 2"]:
+def _tightened(limits: LinearConstraints, shares: Array) -> Float[Array, " 2"]:
     """The limits for the next stretch, lowered to repay what the run has overspent."""
     floor, costs, bounds = limits
     spent = (shares[..., None] * costs).sum(axis=(0, 1))

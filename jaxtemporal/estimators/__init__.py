@@ -2,19 +2,8 @@
 
 from ..inference import Estimate
 from ..markov import Block
-from ._contract import (
-    Estimator,
-    LaneEstimator,
-    Limit,
-    LinearForm,
-    LongRun,
-    RunShape,
-    TallyEstimator,
-    check_estimator,
-    linear_form_of,
-    needs_only_tally,
-    reads_lanes,
-)
+from ._contract import Estimator, Limit, LinearForm, LongRun, RunShape, TallyEstimator
+from ._contract import check_estimator, linear_form_of, needs_only_tally, reads_lanes
 from ._cycle_average import CycleAverage, Cycles
 from ._differences_in_q import DifferencesInQ, slopes
 from ._horvitz_thompson import HorvitzThompson

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 from .._backend import matmul
 from .._base import Status, first_failure, promised, ratio, require
 from ..estimators import Limit, LongRun, TallyEstimator
-from ..inference import LARGE_SAMPLE, Estimate, Influence, check_estimate, influence
+from ..inference import LARGE_SAMPLE, Estimate, Influence, estimate_influence
 from ..markov import DENSE, Model, PoissonSolution, Tally, arm_transitions, by_edge, invert
 from ..optimal import markov_occupancy, mixed_chain
 from ._averages import variance_of_mean
@@ -87,13 +87,8 @@ def _by_delta_method(
     transitions, noise = arm_transitions(model), by_edge(model, model.reward_variance)
     counts = n * run.kappa[..., None] * transitions
     mean = jnp.where(counts > 0, by_edge(model, model.rewards), 0)
-
-    def estimate(tally: Tally) -> tuple[Array, Estimate]:
-        found = estimator.finish(tally)
-        check_estimate(found, model.num_arms)
-        return found.estimate, found
-
-    terms, found = influence(estimate, Tally(counts, mean, counts * noise, model.pattern))
+    expected = Tally(counts, mean, counts * noise, model.pattern)
+    terms, found = estimate_influence(estimator.finish, expected)
 
     def variance(terms: Influence) -> Array:
         # The noise on a reward is normal, so its square has mean v and variance 2v².

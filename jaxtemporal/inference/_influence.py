@@ -68,6 +68,18 @@ def influence(
     return Influence(*(jnp.where(counts[None] > 0, each, 0) for each in coefficients)), aux
 
 
+def estimate_influence(
+    finish: Callable[[Tally], Estimate], tally: Tally
+) -> tuple[Influence, Estimate]:
+    """The influence terms of an estimator's result on a tally, and that result."""
+
+    def estimate(tally: Tally) -> tuple[Array, Estimate]:
+        check_estimate(found := finish(tally), len(tally.counts))
+        return found.estimate, found
+
+    return influence(estimate, tally)
+
+
 def batch_residuals(totals: Numbers, weights: Numbers) -> tuple[Numbers, Numbers]:
     """Each batch's total less its share of all batches', and those shares. Batches come first.
 
@@ -82,13 +94,7 @@ def batch_residuals(totals: Numbers, weights: Numbers) -> tuple[Numbers, Numbers
 
 def robust_estimate(finish: Callable[[Tally], Estimate], tally: Tally, batches: Tally) -> Estimate:
     """An estimator's result on a tally, with an interval from the same steps' tallies by batch."""
-
-    def estimate(tally: Tally) -> tuple[Array, Estimate]:
-        found = finish(tally)
-        check_estimate(found, len(tally.counts))
-        return found.estimate, found
-
-    terms, found = influence(estimate, tally)
+    terms, found = estimate_influence(finish, tally)
     totals = jax.vmap(terms.by_arm, (None, 0))(tally, batches)
     steps = batches.visits.sum(axis=2, keepdims=True).astype(totals.dtype)
     residuals, shares = batch_residuals(totals, steps)

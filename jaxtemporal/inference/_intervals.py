@@ -133,13 +133,13 @@ def t_quantile(degrees_of_freedom: float | np.ndarray) -> np.ndarray:
 
 
 def student_quantile(
-    squared_shares: Float[Array, " A"], most_freedom: ArrayLike = np.inf
+    squared_shares: Float[Array, " A"], most_degrees: ArrayLike = np.inf
 ) -> Float[Array, " A"]:
-    """For each arm against arm 0, with Welch's degrees of freedom, or `most_freedom` if less."""
+    """For each arm against arm 0, with Welch's degrees of freedom, or `most_degrees` if less."""
     # JAX has no such quantile. It is nearly linear in one over the degrees of freedom.
     grid = np.linspace(1e-9, 1, 361)
     quantiles = t_quantile(1 / grid)
-    inverse = 1 / jnp.clip(_welch_degrees(squared_shares, ratio), 1, most_freedom)
+    inverse = 1 / jnp.clip(_welch_degrees(squared_shares, ratio), 1, most_degrees)
     return jnp.interp(inverse, grid.astype(inverse.dtype), quantiles.astype(inverse.dtype))
 
 

@@ -51,14 +51,14 @@ class Cells(NamedTuple):
     text_columns: int = 1
 
 
-Part = Heading | Cells | str
+Passage = Heading | Cells | str
 
 
 class Document(abc.ABC):
     """A result that prints as short paragraphs and tables."""
 
     @abc.abstractmethod
-    def parts(self) -> Iterable[Part]:
+    def parts(self) -> Iterable[Passage]:
         """What is shown."""
 
     @abc.abstractmethod
@@ -91,7 +91,7 @@ class Document(abc.ABC):
         return as_html(self.parts())
 
 
-def as_html(parts: Iterable[Part]) -> str:
+def as_html(parts: Iterable[Passage]) -> str:
     return "\n".join(map(_as_html, parts))
 
 
@@ -125,7 +125,7 @@ def describe_log(log: Log) -> list[str]:
     return [f"{read}.", *[f"Dropped {dropped}."] * bool(dropped), *log.notes]
 
 
-def _as_text(part: Part) -> str:
+def _as_text(part: Passage) -> str:
     if isinstance(part, Cells):
         return f"{format_table(*part)}\n\n"
     if isinstance(part, Heading):
@@ -133,7 +133,7 @@ def _as_text(part: Part) -> str:
     return f"{textwrap.fill(part, 100)}\n\n"
 
 
-def _as_html(part: Part) -> str:
+def _as_html(part: Passage) -> str:
     if not isinstance(part, Cells):
         form = {Heading: "<h2>{}</h2>", Lead: "<p><b>{}</b></p>"}.get(type(part), "<p>{}</p>")
         return form.format(html.escape(part))

@@ -235,9 +235,17 @@ def check_model(model: object) -> None:
             f"Expected a jaxtemporal.Model, not {type(model).__name__}."
             + advice * isinstance(model, System)
         )
-    if model.stack_shape:
-        raise ValueError("This is a stack of models. Map the call over it with jax.vmap.")
-    if model.num_arms < 2:
+    check_system(model)
+
+
+def check_system(system: object) -> None:
+    """The same for a system of any kind."""
+    if not isinstance(system, System):
+        raise TypeError(f"Expected a jaxtemporal.Model or Simulator, not {type(system).__name__}.")
+    if system.stack_shape:
+        kind = type(system).__name__.lower()
+        raise ValueError(f"This is a stack of {kind}s. Map the call over it with jax.vmap.")
+    if system.num_arms < 2:
         raise ValueError("An experiment needs at least two arms, and this model has one.")
 
 

@@ -26,7 +26,7 @@ from ._validation import check_size
 from .sparse import from_moves
 
 # Sums of this many float32 terms are still accurate; longer paths are merged from pieces.
-PIECE = 2**13
+FLOAT32_TERMS = 2**13
 
 
 class Block(NamedTuple):
@@ -342,7 +342,7 @@ def _tally_path(
     pattern: Pattern, states: Array, arms: Array, rewards: Array, num_arms: int, num_states: int
 ) -> Tally:
     empty = Tally.empty(num_arms, num_states, rewards.dtype, pattern)
-    length = min(max(PIECE, empty.counts.size // 16), len(arms))
+    length = min(max(FLOAT32_TERMS, empty.counts.size // 16), len(arms))
     step = jnp.arange(len(arms), dtype=jnp.int32)
     path = Block(
         step, states[:-1], arms, jnp.ones_like(rewards), rewards, states[1:], step, step >= 0

@@ -1,29 +1,11 @@
 """The variance formula, the set K of occupancies, and the optimal design."""
 
-from ._constraints import (
-    BUDGET,
-    CAP,
-    Constraints,
-    Limits,
-    as_limits,
-    check_constraints,
-    constraint_status,
-    lost_rewards,
-    with_floor,
-)
+from ._constraints import BUDGET, CAP, Constraints, LinearConstraints, as_limits, check_constraints
+from ._constraints import constraint_status, lost_rewards, with_floor
 from ._control import OptimalControl, optimal_control
 from ._design import Frontier, OptimalDesign, frontier, optimal_design, solve_design
 from ._problem import Problem, overruns
 from ._solver import minimise
-from ._variance import (
-    as_policy,
-    asymptotic_variance,
-    check_reach,
-    effect_variances,
-    markov_occupancy,
-    mixed_chain,
-    normalised_policy,
-    occupancy,
-    reach_status,
-    root_weights,
-)
+from ._variance import as_policy, asymptotic_variance, check_reach, effect_variances
+from ._variance import markov_occupancy, mixed_chain, normalised_policy, occupancy, reach_status
+from ._variance import sqrt_weights

@@ -1,4 +1,4 @@
-"""What an experiment may not do: `Constraints` as users give them, and `Limits` for the solver.
+"""What an experiment may not do: `Constraints` as users give them, and `LinearConstraints` for the solver.
 
 With κ the occupancy, the three constraints are linear:
 
@@ -75,7 +75,7 @@ def _as_limit(value: ArrayLike, name: str) -> float | Array:
     return float(number) if is_eager(number) else number
 
 
-class Limits(NamedTuple):
+class LinearConstraints(NamedTuple):
     """`Constraints` as arrays for one model.
 
     Attributes:
@@ -91,7 +91,7 @@ class Limits(NamedTuple):
 
 def as_limits(
     constraints: Constraints, losses: Float[Array, "A S"], exploring: Array | None = None
-) -> Limits:
+) -> LinearConstraints:
     """`losses` are the `lost_rewards`. `exploring` has probabilities to add to the floor.
 
     Exploration may use up to half of what the floor leaves of the cap.
@@ -105,7 +105,7 @@ def as_limits(
             treated > 0, jnp.minimum(exploring, spare), exploring
         )
     costs = jnp.stack([treated, losses], axis=-1)
-    return Limits(floors, costs, jnp.stack([jnp.where(cap < 1, cap, jnp.inf), budget]))
+    return LinearConstraints(floors, costs, jnp.stack([jnp.where(cap < 1, cap, jnp.inf), budget]))
 
 
 def lost_rewards(model: Model, arms: PoissonSolution, effect: Array) -> Float[Array, "A S"]:

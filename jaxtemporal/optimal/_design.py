@@ -39,7 +39,7 @@ from ._control import check_budget, least_loss
 from ._problem import Problem
 from ._sensitivity import differentiable_optimum
 from ._solver import minimise
-from ._variance import root_weights
+from ._variance import sqrt_weights
 
 # A frontier's default number of points, and the most that may be asked for, at a solve each.
 _POINTS, _MOST_POINTS = 12, 10_000
@@ -140,7 +140,7 @@ def solve_design(
         tolerance = 1e-8 if dtype == jnp.float64 else 5e-5
     tolerance = lax.stop_gradient(jnp.asarray(tolerance, dtype))
     arms, effect = solve_arms(model)
-    relative, unit = root_weights(arms)
+    relative, unit = sqrt_weights(arms)
     losses = lost_rewards(model, arms, effect)
     problem = Problem.of(model, arms.stationary, relative)
     status = first_failure(*arms.status)

@@ -73,9 +73,9 @@ def lower_bound(problem: Problem, multipliers: Multipliers, prices: Array, slope
         fit = jnp.where(blends > 0, prices / blends, jnp.inf).min(axis=0, keepdims=True)
         values = jnp.where(values > 0, values * fit, 0)
     # With past visits, Σ (past + κ) c ≤ λ + Σ past · c, and a value above w/past² gains nothing.
-    values = jnp.fmin(values, (problem.root_weights / problem.past) ** 2)
+    values = jnp.fmin(values, (problem.sqrt_weights / problem.past) ** 2)
     total = multipliers.total + shortfall + (values * problem.past).sum()
-    bound = (problem.root_weights * jnp.sqrt(values)).sum() ** 2 / total
+    bound = (problem.sqrt_weights * jnp.sqrt(values)).sum() ** 2 / total
     return bound if floor is None else jnp.where(total < 0, jnp.inf, bound)
 
 

@@ -19,7 +19,7 @@ from jaxtyping import Array, Float, Int
 
 from .._backend import add_up, cell_sums, matmul
 from ..markov import DENSE, Chain, Inverted, Model, Pattern, Sparse, arm_transitions, solve
-from ._constraints import Limits, blended, free_share, with_floor
+from ._constraints import LinearConstraints, blended, free_share, with_floor
 from ._variance import mixed_chain
 
 
@@ -123,7 +123,7 @@ class Problem(NamedTuple):
         pattern: the pattern of the transitions.
         transitions: each arm's chain.
         stationary: each arm's own stationary law.
-        root_weights: √w, scaled to at most 1. The square root underflows much later than w.
+        sqrt_weights: √w, scaled to at most 1. The square root underflows much later than w.
         limits: the floor, the cap and the budget, if there are any.
         past: the visits so far, divided by the number of steps that are being planned.
     """
@@ -131,17 +131,17 @@ class Problem(NamedTuple):
     pattern: Pattern
     transitions: Float[Array, "A S D"]
     stationary: Float[Array, "A S"]
-    root_weights: Float[Array, "A S"]
-    limits: Limits | None = None
+    sqrt_weights: Float[Array, "A S"]
+    limits: LinearConstraints | None = None
     past: Float[Array, "A S"] | float = 0.0
 
     @staticmethod
-    def of(model: Model, stationary: Array, root_weights: Array) -> "Problem":
+    def of(model: Model, stationary: Array, sqrt_weights: Array) -> "Problem":
         """The problem for a model, with no limits. A small sparse model is made dense."""
         pattern, transitions = model.pattern, arm_transitions(model)
         if not pattern.is_large:
             pattern, transitions = DENSE, jax.vmap(pattern.as_matrix)(transitions)
-        return Problem(pattern, transitions, stationary, root_weights)
+        return Problem(pattern, transitions, stationary, sqrt_weights)
 
     @property
     def floor(self) -> Array | None:
@@ -156,7 +156,7 @@ class Problem(NamedTuple):
     def excesses(self) -> Float[Array, "A S J"]:
         """e: what a free draw adds to each limit's cost, less its bound. It is −1 if unbounded."""
         if self.limits is None:
-            return jnp.zeros((*self.root_weights.shape, 0), self.root_weights.dtype)
+            return jnp.zeros((*self.sqrt_weights.shape, 0), self.sqrt_weights.dtype)
         bounds = self.limits.bounds[None, None]
         return jnp.where(bounds < jnp.inf, blended(self.floor, self.limits.costs) - bounds, -1)
 
@@ -166,7 +166,7 @@ class Problem(NamedTuple):
 
     def terms(self, kappa: Array) -> Float[Array, "A S"]:
         """Each cell's term of V."""
-        return self.root_weights * (self.root_weights / self.sample(kappa))
+        return self.sqrt_weights * (self.sqrt_weights / self.sample(kappa))
 
     def variance(self, kappa: Array) -> Float[Array, ""]:
         return self.terms(kappa).sum()
@@ -200,7 +200,7 @@ class Problem(NamedTuple):
 
         This is minus the advantage in a control problem whose rewards are −∂V/∂κ less the charges.
         """
-        gains = blended(self.floor, (self.root_weights / self.sample(kappa)) ** 2) - charges
+        gains = blended(self.floor, (self.sqrt_weights / self.sample(kappa)) ** 2) - charges
         earned = (policy * gains).sum(axis=0)
         potential = chain.potential(earned - matmul(chain.stationary, earned))
         values = gains + cell_sums(self.chains * self.pattern.rises(potential)[None])
@@ -209,7 +209,7 @@ class Problem(NamedTuple):
     def slopes(self, point: Iterate, barrier_weights: Array) -> Slopes:
         """The derivatives of V and of the barrier −Σ b log κ."""
         sample, mass = self.sample(point.kappa), point.kappa.sum(axis=0)
-        of_variance, of_barrier = (self.root_weights / sample) ** 2, barrier_weights / point.kappa
+        of_variance, of_barrier = (self.sqrt_weights / sample) ** 2, barrier_weights / point.kappa
         # The barrier's curvature is z/κ, where z = b/κ estimates the multiplier of κ ≥ 0.
         z = of_barrier
         if point.reduced_costs is not None:

@@ -8,7 +8,7 @@ is stationary in that factor and in the multipliers. By the envelope theorem, V*
 L does with both held fixed. They themselves move by −(∇²L)⁻¹ d∇L, and a solve with ∇²L is one more
 of the solver's projections. The cost does not depend on how many steps the solver took.
 
-The solver's last barrier stays in L, where it holds at zero the cells that belong there. Limits
+The solver's last barrier stays in L, where it holds at zero the cells that belong there. LinearConstraints
 that do not bind are left out.
 """
 
@@ -62,7 +62,7 @@ def _optimum_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
         kappa = point.kappa * (1 + shift.cells)
         prices = multipliers.prices(problem.pattern, problem.chains, problem.excesses)
         paid = (kappa * prices - end.barrier.weights * jnp.log1p(shift.cells)).sum()
-        variance = variance_terms(problem.root_weights, problem.sample(kappa)).sum()
+        variance = variance_terms(problem.sqrt_weights, problem.sample(kappa)).sum()
         return variance + paid - multipliers.total
 
     def solve(hessian: Callable[[Array], Array], target: Array) -> Array:

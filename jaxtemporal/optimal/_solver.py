@@ -94,10 +94,10 @@ def minimise(
     """
     if policy is None:
         # Aim at κ ∝ √w, the optimum if every κ were reachable, with a little of every arm.
-        by_state = problem.root_weights.sum(axis=0, keepdims=True)
-        policy = jnp.where(by_state > 0, problem.root_weights / by_state, 1)
+        by_state = problem.sqrt_weights.sum(axis=0, keepdims=True)
+        policy = jnp.where(by_state > 0, problem.sqrt_weights / by_state, 1)
         policy += 1e-3 / len(policy)
-    point = problem.evaluate(policy, problem.root_weights)
+    point = problem.evaluate(policy, problem.sqrt_weights)
     solver = _InteriorPoint(problem.without_transients(point.at_root), tolerance, most_steps)
     return lax.while_loop(solver.is_unfinished, solver.step, solver.init(point))
 
@@ -110,12 +110,12 @@ class _InteriorPoint:
         self.is_rough, self.most_steps = most_steps is not None, most_steps or _MOST_STEPS
         self.chains, self.excesses = problem.chains, problem.excesses
         self.flows = flows_of(problem.pattern, self.chains)
-        self.has_weight = (problem.root_weights > 0).any(axis=0)
+        self.has_weight = (problem.sqrt_weights > 0).any(axis=0)
         self.eps = float(jnp.finfo(self.chains.dtype).eps)
 
     def init(self, point: Iterate) -> SolverState:
         """Start with one price for all cells, which is right if κ ∝ √w is reachable."""
-        total, zeros = self.problem.root_weights.sum() ** 2, jnp.zeros_like(point.at_root)
+        total, zeros = self.problem.sqrt_weights.sum() ** 2, jnp.zeros_like(point.at_root)
         multipliers = Multipliers(total, zeros, jnp.zeros_like(self.excesses[0, 0]))
         flat = jnp.full_like(point.kappa, total)
         bound = lower_bound(self.problem, multipliers, flat, flat)

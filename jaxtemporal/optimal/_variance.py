@@ -129,7 +129,7 @@ def markov_occupancy(pattern: Pattern, transitions: Array, policy: Array) -> tup
     return policy * chain.stationary[None], chain.status
 
 
-def root_weights(arms: PoissonSolution) -> tuple[Float[Array, "A S"], Float[Array, ""]]:
+def sqrt_weights(arms: PoissonSolution) -> tuple[Float[Array, "A S"], Float[Array, ""]]:
     """Each cell's √w = πσ as a share of the largest, and that largest."""
     # The control enters every effect, so its σ² counts once for each.
     variances = arms.step_variance.at[0].multiply(len(arms.gain) - 1)

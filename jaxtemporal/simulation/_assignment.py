@@ -22,26 +22,26 @@ class Rule(NamedTuple):
     Attributes:
         decide: the design's decision at a step and a state.
         ahead: the whole block's decisions, if they do not depend on the state.
-        thresholds: see `arm_thresholds`.
+        cutoffs: see `arm_cutoffs`.
         adapts: whether the lanes' tables differ from the one that the system was prepared for.
         reads: whether an estimator reads the steps.
     """
 
     decide: Decide
     ahead: Int[Array, "T 1"] | None
-    thresholds: list[UInt32[Array, "#lanes S"]]
+    cutoffs: list[UInt32[Array, "#lanes S"]]
     adapts: bool
     reads: bool
 
     def draw(self, decision: Array, state: Int[Array, " lanes"], word: Array) -> Array:
         """The decision, with an arm from the lane's table in place of `DRAW`."""
-        lanes, states = self.thresholds[0].shape
+        lanes, states = self.cutoffs[0].shape
         own = state if lanes == 1 else lax.iota(state.dtype, lanes) * states + state
-        passed = (word >> 1 >= look_up(each.ravel(), own) for each in self.thresholds)
+        passed = (word >> 1 >= look_up(each.ravel(), own) for each in self.cutoffs)
         return jnp.where(decision == DRAW, add_up(map(jnp.int32, passed)), decision)
 
 
-def arm_thresholds(policies: Float[Array, "#lanes A S"]) -> list[UInt32[Array, "#lanes S"]]:
+def arm_cutoffs(policies: Float[Array, "#lanes A S"]) -> list[UInt32[Array, "#lanes S"]]:
     """For each arm but the last, the 31-bit number below which it or an earlier arm is drawn."""
     totals = list(itertools.accumulate(policies.swapaxes(0, 1)))
     return [(each / totals[-1] * 2.0**31).astype(jnp.uint32) for each in totals[:-1]]

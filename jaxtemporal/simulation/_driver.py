@@ -23,10 +23,10 @@ from .._base import Status, first_failure, require
 from ..designs import HOLD, Design, StatefulDesign, adapts, has_rule
 from ..estimators import Estimator, RunShape, reads_lanes
 from ..inference import BATCHES, Estimate, check_estimate, robust_estimate
-from ..markov import PIECE, Block, Core, Tally, each_chain, latest
+from ..markov import FLOAT32_TERMS, Block, Core, Tally, each_chain, latest
 from ..optimal import normalised_policy
-from ._assignment import Propensities, Rule, arm_thresholds, decide
-from ._dynamics import Dynamics, Moves, Tile
+from ._assignment import Propensities, Rule, arm_cutoffs, decide
+from ._dynamics import Dynamics, Stepped, Tile
 from ._setup import Setup
 
 Readers = tuple[Estimator, ...]
@@ -75,7 +75,7 @@ def go_on(
         return _take_steps(setup, tile, readers, start, stop)
     batch_length = (stop - 1) // BATCHES + 1
     # Few enough steps for float32's sums of rewards, but enough to pay for a flush.
-    longest = min(max(PIECE, dynamics.coding.size), 8 * PIECE)
+    longest = min(max(FLOAT32_TERMS, dynamics.coding.size), 8 * FLOAT32_TERMS)
 
     def next_update(tile: Tile) -> Array:
         wanted = jnp.asarray(setup.design.next_update(tile.last_update), jnp.int32)
@@ -108,10 +108,7 @@ def _take_steps(setup: Setup, tile: Tile, readers: Readers, start: Array, stop: 
     dynamics, coding = setup.dynamics, setup.dynamics.coding
     decisions = functools.partial(decide, setup.design, tile.designs)
     # These take time that grows with the model, and XLA would not hoist them out of the loop.
-    thresholds, flat = (
-        arm_thresholds(tile.policies),
-        (tile.policies == tile.policies[..., :1]).all(),
-    )
+    cutoffs, flat = arm_cutoffs(tile.policies), (tile.policies == tile.policies[..., :1]).all()
     propensities = Propensities(decisions, coding, tile.policies, flat)
 
     def run_block(index: Array, tile: Tile) -> Tile:
@@ -120,7 +117,7 @@ def _take_steps(setup: Setup, tile: Tile, readers: Readers, start: Array, stop: 
         # Decisions that all lanes share do not depend on the state, and can be made ahead.
         first = decisions(step, coding.state_at(tile.position)[None])
         ahead = first if first.shape[1] < len(tile.position) else None
-        rule = Rule(decisions, ahead, thresholds, adapts(setup.design), bool(readers))
+        rule = Rule(decisions, ahead, cutoffs, adapts(setup.design), bool(readers))
         tile, moves = dynamics.step(tile, rule, step, valid)
         if readers:
             tile = _read(setup, tile, readers, propensities, moves, step, valid)
@@ -140,7 +137,7 @@ def _read(
     tile: Tile,
     readers: Readers,
     propensities: Propensities,
-    moves: Moves,
+    moves: Stepped,
     step: Array,
     valid: Array,
 ) -> Tile:

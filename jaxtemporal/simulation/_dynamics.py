@@ -68,7 +68,7 @@ class Tile(NamedTuple):
         return Tile(*self[:4], **{name: getattr(self, name) for name in kept})
 
 
-class Moves(NamedTuple):
+class Stepped(NamedTuple):
     """What a system did in a block.
 
     Attributes:
@@ -125,7 +125,7 @@ class Dynamics(Part):
         """
 
     @abc.abstractmethod
-    def step(self, tile: Tile, rule: Rule, step: Array, valid: Array) -> tuple[Tile, Moves]:
+    def step(self, tile: Tile, rule: Rule, step: Array, valid: Array) -> tuple[Tile, Stepped]:
         """Take a block's valid steps, with the arms that the rule gives. The driver counts them."""
 
     def position_after(self, codes: UInt32[Array, "..."]) -> UInt32[Array, "..."]:

@@ -11,7 +11,7 @@ from .._backend import is_eager, jit_solver
 from .._base import Status, check_fields, first_failure, require
 from ..designs import Design, Scheduled, adapts, check_design, has_rule, schedule_of
 from ..estimators import Estimator, linear_form_of, needs_only_tally
-from ..markov import Model, Simulator, System
+from ..markov import Model, Simulator, System, check_system
 from ..optimal import as_policy, normalised_policy
 from ._dynamics import Dynamics, Start
 from ._random import Stream
@@ -40,10 +40,8 @@ class Setup(NamedTuple):
 
 def dynamics_of(system: System) -> Dynamics:
     """The system as the driver runs it."""
-    for kind, dynamics in _DYNAMICS.items():
-        if isinstance(system, kind):
-            return dynamics(system)  # type: ignore[call-arg]
-    raise TypeError(f"Expected a jaxtemporal.Model or Simulator, not {type(system).__name__}.")
+    dynamics = next(_DYNAMICS[kind] for kind in _DYNAMICS if isinstance(system, kind))
+    return dynamics(system)  # type: ignore[call-arg]
 
 
 def can_checkpoint(system: System) -> bool:
@@ -59,15 +57,6 @@ def as_law(start: Start, system: System) -> Float[Array, " S"] | None:
 def check_key(key: object) -> None:
     if not isinstance(key, jax.Array | np.ndarray):
         raise TypeError(f"key must be a JAX random key, such as jax.random.key(0), not {key!r}.")
-
-
-def check_system(system: System) -> None:
-    dynamics_of(system)
-    if system.stack_shape:
-        kind = type(system).__name__.lower()
-        raise ValueError(f"This is a stack of {kind}s. Map the call over it with jax.vmap.")
-    if system.num_arms < 2:
-        raise ValueError("An experiment needs at least two arms, and this model has one.")
 
 
 def make_plan(system: System, design: Design, steps: int | Array) -> PlannedDesign:

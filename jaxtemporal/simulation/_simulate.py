@@ -16,11 +16,11 @@ from .._base import Printable, as_count, nan_on_failure, no_derivative
 from ..designs import Bernoulli, Design
 from ..estimators import MLE, Estimator, RunShape, SampleAverage, check_estimator
 from ..inference import Estimate, t_quantile
-from ..markov import Block, System, against_control
+from ..markov import Block, System, against_control, check_system
 from ._driver import begin, go_on
 from ._dynamics import Start, Tile
 from ._launch import launch, plan_layout, run_traced
-from ._setup import Setup, check_coverage, check_system, make_plan, prepare
+from ._setup import Setup, check_coverage, make_plan, prepare
 
 
 class Runs(Printable):

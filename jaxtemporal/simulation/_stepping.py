@@ -13,7 +13,7 @@ from .._base import ratio
 from ..designs import HOLD
 from ..markov import Simulator, Tally, previous
 from ._assignment import Rule
-from ._dynamics import Dynamics, Moves, Start, Tile
+from ._dynamics import Dynamics, Start, Stepped, Tile
 from ._random import Purpose
 
 
@@ -60,7 +60,7 @@ class FunctionDynamics(Dynamics):
             hidden=_Hidden(state, stray, control > 0),
         )
 
-    def step(self, tile: Tile, rule: Rule, step: Array, valid: Array) -> tuple[Tile, Moves]:
+    def step(self, tile: Tile, rule: Rule, step: Array, valid: Array) -> tuple[Tile, Stepped]:
         simulator, coding, hidden = self.system, self.coding, tile.hidden
         keys = tile.streams.branch(Purpose.MOVES).keys(step)
         words = tile.streams.branch(Purpose.ARMS).words(step)
@@ -89,7 +89,7 @@ class FunctionDynamics(Dynamics):
         terms = zip(tile.sums, (excess, excess**2), strict=False)
         sums = tuple(scatter(each, codes, valid, term) for each, term in terms)
         hidden = _Hidden(state, stray, hidden.non_finite | ~jnp.isfinite(rewards).all(axis=0))
-        return tile._replace(sums=sums, origin=origin, hidden=hidden), Moves(codes, rewards)
+        return tile._replace(sums=sums, origin=origin, hidden=hidden), Stepped(codes, rewards)
 
     def _observe(self, states: PyTree) -> tuple[Array, Array]:
         """Observations that are safe to index with, and those that were not, or else zero."""

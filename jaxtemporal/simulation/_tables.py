@@ -51,7 +51,7 @@ from ..markov import (
 )
 from ..optimal import check_reach
 from ._assignment import Rule
-from ._dynamics import Dynamics, Moves, Start, Tile
+from ._dynamics import Dynamics, Start, Stepped, Tile
 from ._random import Purpose, Stream, to_normal
 from ._sampler import Coding, advance, alias_table, draw, fused_tables, position_table
 
@@ -126,7 +126,7 @@ class TableDynamics(Dynamics):
         zeros = jnp.zeros(tile.counts.shape, self.system.dtype)
         return tile._replace(position=position, sums=(zeros, zeros) if flushes and reads else ())
 
-    def step(self, tile: Tile, rule: Rule, step: Array, valid: Array) -> tuple[Tile, Moves]:
+    def step(self, tile: Tile, rule: Rule, step: Array, valid: Array) -> tuple[Tile, Stepped]:
         coding, tables = self.coding, self.tables
 
         def move(position: Array, now: tuple) -> tuple[Array, Array]:
@@ -145,10 +145,10 @@ class TableDynamics(Dynamics):
         steps = step, rule.ahead, words, arm_words
         _, codes = scan_steps(move, tile.position, steps, whole=whole)
         if not rule.reads:
-            return tile, Moves(codes, None)
+            return tile, Stepped(codes, None)
         noise_words = functools.partial(tile.streams.branch(Purpose.STEP_NOISE).rehash, step, words)
         rewards, sums = self._draw_rewards(codes, noise_words, tile.sums, valid)
-        return tile._replace(sums=sums), Moves(codes, rewards)
+        return tile._replace(sums=sums), Stepped(codes, rewards)
 
     def _draw_rewards(
         self, codes: Array, noise_words: Callable[[], Array], sums: tuple, valid: Array

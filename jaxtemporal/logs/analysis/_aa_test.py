@@ -9,7 +9,7 @@ from ..._base import as_count, as_seed
 from ...inference import CONFIDENCE, thresholds
 from .._bins import Bins
 from .._clock import Duration
-from .._document import Cells, Document, Part, Row, Source, describe_log, number
+from .._document import Cells, Document, Passage, Row, Source, describe_log, number
 from .._log import Names
 from ._assignment import with_fake_arms
 from ._checks import Diagnosis
@@ -55,7 +55,7 @@ class AATest(Document):
     def details(self) -> Row:
         return {"notes": self.notes}
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self) -> Iterator[Passage]:
         headings = "metric", "method", "intervals", "false positives", "±", "median half-width"
         cells = [
             (

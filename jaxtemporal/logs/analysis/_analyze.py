@@ -10,7 +10,7 @@ from ..._base import Status
 from ...inference import thresholds
 from .._bins import Bins
 from .._clock import Duration
-from .._document import Cells, Document, Heading, Lead, Part, Row, Source, describe_log, number
+from .._document import Cells, Document, Heading, Lead, Passage, Row, Source, describe_log, number
 from .._log import UNKNOWN_ARM, Log, Names
 from ._assignment import Assignment
 from ._checks import Check
@@ -140,13 +140,13 @@ class Analysis(Document):
         shared = "arms", "states", "dropped", "notes"
         return {"metrics": metrics} | {name: getattr(self, name) for name in shared}
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self) -> Iterator[Passage]:
         for metric in self.findings:
             yield from self.estimate_parts(metric)
             yield from self.check_parts(metric)
         yield " ".join(self.notes)
 
-    def estimate_parts(self, metric: str) -> Iterator[Part]:
+    def estimate_parts(self, metric: str) -> Iterator[Passage]:
         """One metric's headline and table of estimates, for display."""
         rows, finding = list(self.rows(metric)), self.findings[metric]
         yield Heading(metric)
@@ -160,7 +160,7 @@ class Analysis(Document):
         headings = "arm", "method", "effect", "SE", "lower", "upper", "p", "lift", "from", "to"
         yield Cells([headings, *map(_cells, rows)], text_columns=2)
 
-    def check_parts(self, metric: str) -> Iterator[Part]:
+    def check_parts(self, metric: str) -> Iterator[Passage]:
         """One metric's table of checks, for display."""
         if checks := self.findings[metric].checks:
             rows = map(_check_cells, checks)
@@ -223,7 +223,7 @@ def analyze(
     difference in means.
 
     Args:
-        source: a pandas or Polars frame, or the path of a CSV or Parquet file.
+        source: a frame of any kind that Narwhals takes, or the path of a CSV or Parquet file.
         time: the column of date-times or numbers.
         arm: the column of arms.
         metric: a column, a `Ratio` of two, or a list of these.

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...inference import thresholds
 from .._clock import Duration
-from .._document import Cells, Document, Lead, Part, Row, number
+from .._document import Cells, Document, Lead, Passage, Row, number
 from .._log import Log
 from ._options import (
     BY_STATE,
@@ -217,7 +217,7 @@ class Plan(Document):
         step = {"step": self._log.duration(1)}
         return {name: getattr(self, name) for name in shared} | step | by_state
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self) -> Iterator[Passage]:
         yield Lead(self.verdict)
         planned, aim = self._log.duration(self.duration), thresholds.POWER
         yield f"Figures are for a duration of {planned}. The last two are for {aim:.0%} power."
