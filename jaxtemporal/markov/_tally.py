@@ -7,7 +7,7 @@ of n₁ and n₂ rewards whose means differ by δ are pooled by
     spread = spread₁ + spread₂ + δ² n₁ n₂ / (n₁ + n₂).
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import chex
 import equinox as eqx
@@ -17,7 +17,7 @@ import numpy as np
 import numpy.typing as npt
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from .._backend import BLOCK, is_eager, scan_steps
 from .._base import Printable, as_count, as_numbers, as_rewards, float_dtype, ratio
@@ -29,7 +29,21 @@ from .sparse import from_moves
 FLOAT32_TERMS = 2**13
 
 
-class Block(NamedTuple):
+class _Fields(NamedTuple):
+    step: Int[Array, " T"]
+    state: Int[Array, " T"]
+    arm: Int[Array, " T"]
+    propensity: Float[Array, " T"]
+    reward: Float[Array, " T"]
+    next_state: Int[Array, " T"]
+    window: Int[Array, " T"]
+    valid: Bool[Array, " T"]
+    features: Float[Array, "T F"]
+    next_features: Float[Array, "T F"]
+    covariates: Float[Array, "T C"]
+
+
+class Block(_Fields):
     """T consecutive steps of one run, as an estimator's `update` reads them.
 
     Attributes:
@@ -43,7 +57,7 @@ class Block(NamedTuple):
         valid: false for the padding after the last step, whose other fields mean nothing.
         features: real numbers that describe the state before the step; by default, its number.
         next_features: the same after the step.
-        covariates: real numbers, seen with the reward, that no arm can change.
+        covariates: real numbers, seen with the reward, that no arm can change; by default, none.
 
     Examples:
         The total reward on arm 1, without the padding:
@@ -57,24 +71,22 @@ class Block(NamedTuple):
         2.0
     """
 
-    step: Int[Array, " T"]
-    state: Int[Array, " T"]
-    arm: Int[Array, " T"]
-    propensity: Float[Array, " T"]
-    reward: Float[Array, " T"]
-    next_state: Int[Array, " T"]
-    window: Int[Array, " T"]
-    valid: Bool[Array, " T"]
-    features: Float[Array, "T F"] | None = None
-    next_features: Float[Array, "T F"] | None = None
-    covariates: Float[Array, "T C"] | None = None
+    __slots__ = ()
+
+    def __new__(cls, *fields: ArrayLike, **named: ArrayLike) -> Self:
+        given: dict[str, Any] = dict(zip(cls._fields, fields, strict=False)) | named
+        if "features" not in given:
+            for name, state in ("features", given["state"]), ("next_features", given["next_state"]):
+                given[name] = jnp.asarray(state, jnp.result_type(given["reward"]))[:, None]
+        if "covariates" not in given:
+            given["covariates"] = given["features"][:, :0]
+        return super().__new__(cls, **given)
 
     @staticmethod
     def placeholder(dtype: DTypeLike) -> "Block":
         """A block of arbitrary values, with rewards of this dtype, to trace a user's code with."""
         labels, numbers = jnp.zeros(BLOCK, jnp.int32), jnp.ones(BLOCK, dtype)
-        steps = labels, labels, labels, numbers, numbers, labels, labels, labels == 0
-        return Block(*steps, numbers[:, None], numbers[:, None], numbers[:, None][:, :0])
+        return Block(labels, labels, labels, numbers, numbers, labels, labels, labels == 0)
 
     def last(self, values: Array) -> Array:
         """Read the block's last valid step.
@@ -344,15 +356,12 @@ def _tally_path(
     empty = Tally.empty(num_arms, num_states, rewards.dtype, pattern)
     length = min(max(FLOAT32_TERMS, empty.counts.size // 16), len(arms))
     step = jnp.arange(len(arms), dtype=jnp.int32)
-    path = Block(
-        step, states[:-1], arms, jnp.ones_like(rewards), rewards, states[1:], step, step >= 0
-    )
+    path = step, states[:-1], arms, jnp.ones_like(rewards), rewards, states[1:], step, step >= 0
     pieces = jax.tree.map(
         lambda field: jnp.pad(field, (0, -len(arms) % length)).reshape(-1, length), path
     )
-    tally, _ = lax.scan(lambda tally, piece: (tally.add(piece), None), empty, pieces)
+    tally, _ = lax.scan(lambda tally, piece: (tally.add(Block(*piece)), None), empty, pieces)
     # Under a transform, a state or arm out of range cannot raise, so it turns the means to NaN.
-    in_range = ((states >= 0) & (states < num_states)).all() & (
-        (arms >= 0) & (arms < num_arms)
-    ).all()
+    in_range = ((states >= 0) & (states < num_states)).all()
+    in_range &= ((arms >= 0) & (arms < num_arms)).all()
     return Tally(tally.counts, jnp.where(in_range, tally.mean, jnp.nan), tally.spread, pattern)

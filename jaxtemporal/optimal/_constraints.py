@@ -1,4 +1,4 @@
-"""What an experiment may not do: `Constraints` as users give them, and `LinearConstraints` for the solver.
+"""What an experiment may not do: its constraints, as users give them and for the solver.
 
 With κ the occupancy, the three constraints are linear:
 

@@ -8,7 +8,7 @@ is stationary in that factor and in the multipliers. By the envelope theorem, V*
 L does with both held fixed. They themselves move by −(∇²L)⁻¹ d∇L, and a solve with ∇²L is one more
 of the solver's projections. The cost does not depend on how many steps the solver took.
 
-The solver's last barrier stays in L, where it holds at zero the cells that belong there. LinearConstraints
+The solver's last barrier stays in L, where it holds at zero the cells that belong there. Limits
 that do not bind are left out.
 """
 

@@ -142,18 +142,15 @@ def _read(
     valid: Array,
 ) -> Tile:
     """Spell out a block for the readers. XLA drops the fields that none of them uses."""
-    coding, (codes, rewards, features, covariates) = setup.dynamics.coding, moves
+    coding, (codes, rewards, extras) = setup.dynamics.coding, moves
     assert rewards is not None
     state, next_state = coding.state(codes), coding.state_at(setup.dynamics.position_after(codes))
     window = step
     if has_rule(setup.design):
         window = latest(tile.window, propensities.decide(step, state) != HOLD, step)
-    if features is None:
-        features = jnp.concatenate([state[:1], next_state])[:, None].astype(rewards.dtype)
-    covariates = features[1:, :0] if covariates is None else covariates
     propensity = propensities.of(window, step, codes, tile.propensity)
-    observed = state, coding.arm(codes), propensity, rewards, next_state
-    block = Block(step, *observed, window, valid, features[:-1], features[1:], covariates)
+    arm = coding.arm(codes)
+    block = Block(step, state, arm, propensity, rewards, next_state, window, valid, *extras)
 
     def update(reader: Estimator, accumulators: PyTree) -> PyTree:
         if reads_lanes(reader):

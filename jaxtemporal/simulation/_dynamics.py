@@ -74,14 +74,12 @@ class Stepped(NamedTuple):
     Attributes:
         codes: each step's state, arm and move; see `Coding`.
         rewards: they may be None if no estimator reads the steps.
-        features: those of each step's state, and last of the state that the block ends in.
-        covariates: what was seen with each reward, that no arm can change.
+        extras: a `Block`'s features, next features and covariates, unless it takes the defaults.
     """
 
     codes: UInt32[Array, "T lanes"]
     rewards: Float[Array, "T lanes"] | None
-    features: Float[Array, "T+1 F lanes"] | None = None
-    covariates: Float[Array, "T C lanes"] | None = None
+    extras: tuple[Float[Array, "T columns lanes"], ...] = ()
 
 
 class Dynamics(Part):
