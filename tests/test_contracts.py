@@ -6,7 +6,8 @@ import numpy as np
 import optax
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from support import KEY, assert_mean, dense_model
+from scipy.sparse import csr_array
+from support import KEY, assert_derivative, assert_mean, dense_model
 
 import jaxtemporal as jt
 from jaxtemporal import designs, estimators
@@ -230,3 +231,43 @@ def test_a_users_rule_on_a_model_is_followed(rule):
     decisions = np.asarray(rule(0, states[1:-1]))
     assert_array_equal(arms[1:][decisions == HOLD], arms[:-1][decisions == HOLD])
     assert_array_equal(arms[1:][decisions >= 0], decisions[decisions >= 0])
+
+
+def test_a_users_error_is_differentiable_where_moves_are_impossible():
+    def error(p):
+        return jt.exact_error(
+            jt.models.queue(5), Bernoulli(p), SecondMoments(), steps=1000
+        ).variance
+
+    assert_derivative(error, 0.3)
+
+
+class Long(Schedule):
+    def decide(self, step, state):
+        return jnp.where(step % 50 == 0, DRAW, HOLD)
+
+
+def on(schedule):
+    return type("Scheduled", (Bernoulli,), {"as_schedule": lambda self: schedule})()
+
+
+def test_a_schedule_with_its_own_rule_is_followed_and_has_no_formula():
+    arms = jt.sample_path(KEY, MODEL, on(Long()), steps=1000).arms.reshape(-1, 50)
+    assert (arms == arms[:, :1]).all()
+    with pytest.raises(TypeError, match="no formula"):
+        jt.exact_error(MODEL, on(Long()))
+
+
+@pytest.mark.parametrize("numbers", [{"window": 0}, {"window": 2.5}, {"renewal": 5}])
+def test_a_schedule_that_cannot_run_is_named(numbers):
+    with pytest.raises(ValueError, match=f"{next(iter(numbers))} must be"):
+        jt.exact_error(MODEL, on(Schedule(**numbers)))
+
+
+def test_a_weighted_form_on_a_large_model_keeps_its_weights():
+    form = estimators.LinearForm(weighted=True, normalised=False)
+    weighted = type("Weighted", (SampleAverage,), {"linear_form": lambda self: form})()
+    small = jt.models.queue(201)
+    sparse = jt.Model([csr_array(np.asarray(each)) for each in small.transitions], small.rewards)
+    errors = (jt.exact_error(each, Bernoulli(), weighted).variance for each in (small, sparse))
+    assert_allclose(*errors)

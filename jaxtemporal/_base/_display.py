@@ -3,6 +3,7 @@
 import dataclasses
 import html
 from collections.abc import Iterable, Sequence
+from typing import ClassVar
 
 import equinox as eqx
 import jax
@@ -70,6 +71,9 @@ def format_status(status: ArrayLike) -> str:
 
 class Printable(eqx.Module):
     """A module that prints one line a field, if all its fields are arrays with known values."""
+
+    # Held by a design, it is an input, which `tune` leaves alone.
+    is_data: ClassVar[bool] = True
 
     def __repr__(self) -> str:
         fields = {

@@ -20,7 +20,8 @@ class Domain(enum.Enum):
     Attributes:
         FIXED: none; the field stays as it is.
         REAL: any real numbers.
-        PROBABILITIES: one probability, or distributions along the first axis. None starts at ½.
+        PROBABILITIES: one probability, or distributions along the first axis. A field left as
+            None starts at 0.5.
         POSITIVE_INTEGER: 1, 2, 3 and so on.
         NONNEGATIVE_INTEGER: 0, 1, 2 and so on.
 
@@ -62,15 +63,16 @@ _BEHAVIOUR = {
 }
 
 
-def promised(part: Part, name: str) -> Any:
-    """The part's attribute of this name, or None if the promise no longer holds.
+def promised(part: Part, name: str, *arguments: object) -> Any:
+    """The value of the part's attribute or method of this name, or None if it no longer holds.
 
     A subclass inherits a promise only while it overrides none of the part's behaviour. Otherwise a
     `SampleAverage` with a new `finish` would be given the formulas of the old one.
     """
     for kind in type(part).__mro__:
         if name in vars(kind):
-            return getattr(part, name)
+            promise = getattr(part, name)
+            return promise(*arguments) if callable(promise) else promise
         if _BEHAVIOUR & vars(kind).keys():
             break
     return None

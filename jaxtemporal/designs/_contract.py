@@ -7,7 +7,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
-from .._base import Part
+from .._base import Part, as_count
 from ..estimators import Estimator
 from ..markov import Model, System, Tally
 
@@ -23,7 +23,7 @@ class Schedule(eqx.Module):
         renewal: in place of a window, the only state in which arms are drawn.
         order: "random" draws each window's arm, and "alternating" takes the arms in turn. "minimax"
             draws too, but the run's first and last windows are twice as long.
-        horizon: the run's length, which "minimax" needs.
+        horizon: the run's length, for "minimax". It is filled in when the design runs.
 
     Examples:
         >>> steps = jnp.arange(6)
@@ -59,8 +59,25 @@ class Schedule(eqx.Module):
         """The steps in a regular window."""
         return jnp.maximum(jnp.int32(1 if self.window is None else self.window), 1)
 
+    def for_run(self, num_states: int, steps: ArrayLike) -> "Schedule":
+        """Check the numbers against a run.
+
+        Args:
+            num_states: the system's.
+            steps: the run's length.
+
+        Returns:
+            This schedule, with that horizon if it needs one.
+        """
+        window, renewal, minimax = self.window, self.renewal, self.order == "minimax"
+        if window is not None:
+            window = as_count(window, "window", least=0 if minimax else 1)
+        if renewal is not None:
+            renewal = as_count(renewal, "renewal", 0, num_states - 1)
+        return Schedule(window, renewal, self.order, steps if minimax else None)
+
     def decide(self, step: Array, state: Array) -> ArrayLike:
-        """The rule itself; see `Design.decide`."""
+        """The rule itself, with the arguments and result of `Design.decide`."""
         if self.renewal is not None:
             return jnp.where(state == self.renewal, DRAW, HOLD)
         if self.window is None:
@@ -219,14 +236,17 @@ def adapts(design: Design) -> bool:
 
 def has_rule(design: Design) -> bool:
     """Whether the design does anything but draw at every step."""
-    return type(design).decide is not Design.decide or not design.as_schedule().draws_every_step
+    return _has_own_rule(design) or not design.as_schedule().draws_every_step
 
 
 def schedule_of(design: Design) -> Schedule | None:
     """The design's schedule, if that and a fixed table are all there is to it."""
-    if adapts(design) or type(design).decide is not Design.decide:
-        return None
-    return design.as_schedule()
+    return None if adapts(design) or _has_own_rule(design) else design.as_schedule()
+
+
+def _has_own_rule(design: Design) -> bool:
+    rules = type(design).decide, type(design.as_schedule()).decide
+    return rules != (Design.decide, Schedule.decide)
 
 
 def check_design(design: object) -> None:

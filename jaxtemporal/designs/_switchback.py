@@ -96,5 +96,5 @@ class OptimalSwitchback(Planner):
                 f"A carryover of {self.carryover:,} needs at least {4 * self.carryover:,} steps, "
                 f"not {steps:,}."
             )
-        coin = jnp.where(self.carryover >= 0, Bernoulli().init(model, steps), jnp.nan)
-        return Scheduled(coin, Schedule(self.carryover, order="minimax", horizon=steps))
+        schedule = Schedule(self.carryover, order="minimax", horizon=steps)
+        return Scheduled(Bernoulli().init(model, steps), schedule)

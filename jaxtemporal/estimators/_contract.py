@@ -126,7 +126,19 @@ class Estimator(Part):
 
 
 class LongRun(NamedTuple):
-    """An endless experiment: the model, its solution, the design's table and its occupancy κ."""
+    """An endless experiment, as `TallyEstimator.large_sample_limit` is told of it.
+
+    Attributes:
+        model: the system.
+        arms: each arm's solution of Poisson's equation, for rewards less an offset.
+        effect: the true effect.
+        policy: the design's table.
+        kappa: the share of steps that run each arm in each state.
+
+    Examples:
+        >>> LongRun._fields
+        ('model', 'arms', 'effect', 'policy', 'kappa')
+    """
 
     model: Model
     arms: PoissonSolution
@@ -139,8 +151,21 @@ class Limit(NamedTuple):
     """An estimator's bias and n times its variance, in a long run.
 
     Attributes:
+        bias: the estimate's limit less the true effect.
+        variance: the limit of n times its variance.
         weights: how much each arm's part of the estimate rests on each state. Rows sum to 1.
+        status: see `Status`.
         calibration: its interval's width over the right one, or None if they are the same.
+
+    Examples:
+        >>> from jaxtemporal import designs, exact_error, models
+        >>> class Known(TallyEstimator):
+        ...     def finish(self, tally):
+        ...         return Estimate.with_interval(1.0, 0.0)
+        ...     def large_sample_limit(self, run):
+        ...         return Limit(1 - run.effect, 0 * run.effect, run.arms.stationary, jnp.int32(0))
+        >>> print(f"{exact_error(models.queue(10), designs.Bernoulli(), Known()).bias:.3f}")
+        -0.727
     """
 
     bias: Float[Array, "*effects"]
@@ -229,8 +254,7 @@ def reads_lanes(estimator: Estimator) -> TypeGuard[LaneEstimator]:
 
 
 def linear_form_of(estimator: Estimator) -> LinearForm | None:
-    promise = promised(estimator, "linear_form")
-    return promise and promise()
+    return promised(estimator, "linear_form")
 
 
 def check_estimator(estimator: object) -> None:

@@ -8,15 +8,13 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from .._backend import BLOCK, is_eager, scan_steps
 from .._base import Status, as_count, first_failure, require
-from ..inference import Batches, Estimate, compare_ratios
+from ..inference import Batches, Estimate, compare_ratios, thresholds
 from ..markov import Block, previous
 from ._contract import LaneEstimator, LinearForm, RunShape
 
 _LONGEST_CARRYOVER = 1_000_000
 # Carryovers up to this share one compilation; a traced one cannot be longer.
 _LEAST_MEMORY = 1024
-# A batch lasts at least this many carryovers, so that only its neighbours depend on it.
-_CARRYOVERS_A_BATCH = 4
 
 
 class _Sums(NamedTuple):
@@ -81,7 +79,7 @@ class HorvitzThompson(LaneEstimator):
             weight * (block.reward - origin[None]),
             (block.step >= lag).astype(jnp.int32),
         )
-        batches = batches.add(block, terms, shortest=_CARRYOVERS_A_BATCH * lag)
+        batches = batches.add(block, terms, shortest=thresholds.CARRYOVERS_A_BATCH * lag)
         if not self.normalised:
             certain |= jnp.where(block.valid, block.propensity, 0).max(axis=0) == 1
         return _Sums(batches, origin, block.last(block.arm), block.last(streaks), recent, certain)

@@ -26,40 +26,40 @@ from ..markov import (
     solve,
 )
 from ..optimal import mixed_chain
-from ._forms import Allocation, Average, for_powers, remembering
-from ._moments import Row, lay_out, take_turns
+from ._forms import Allocation, Average, dense_or_refuse, with_last_arm_in_state
+from ._moments import WindowRow, lay_out, take_turns
 from ._sums import Draws, alternating_sum, drawn_sum, mean_law
 
 
 def average_error(
     model: Model,
     stationary: Array,
-    schedule: Allocation,
+    allocation: Allocation,
     average: Average,
     law: Array,
     steps: Array,
 ) -> tuple[Array, Array, Array]:
     """Each effect's bias and variance, and a status."""
-    model = for_powers(model)
+    model = dense_or_refuse(model)
     transitions, rewards = arm_transitions(model), by_edge(model, model.rewards)
-    # Rewards are measured from each arm's gain, found twice so that an offset costs no digits.
+    # Subtract each arm's gain twice: the second pass removes the first one's rounding error.
     gains = jnp.zeros_like(stationary[:, 0])
     for _ in range(2):
         mean = jax.vmap(matmul)(stationary, by_state(transitions, rewards))
         rewards, gains = rewards - mean[:, None, None], gains + mean
     edges = [transitions, rewards, by_edge(model, model.reward_variance)]
-    if schedule.renewal is not None:
-        schedule, law, edges = remembering(schedule, law, edges)
-    row = lay_out(*edges, schedule=schedule, average=average, steps=steps)
-    if schedule.order == "alternating":
-        bias, variance, identified = _alternating_error(row, schedule, average, law, steps)
+    if allocation.renewal is not None:
+        allocation, law, edges = with_last_arm_in_state(allocation, law, edges)
+    row = lay_out(*edges, allocation=allocation, average=average, steps=steps)
+    if allocation.order == "alternating":
+        bias, variance, identified = _alternating_error(row, allocation, average, law, steps)
     else:
-        bias, variance, identified = _drawn_error(row, schedule, average, law, gains, steps)
+        bias, variance, identified = _drawn_error(row, allocation, average, law, gains, steps)
 
     lag = jnp.int32(average.lag)
     valid = (lag >= 0) & (row.back < average.memories[-1])
-    if schedule.order == "minimax":
-        valid &= (lag <= schedule.width) & (row.regulars >= 0)
+    if allocation.order == "minimax":
+        valid &= (lag <= allocation.width) & (row.regulars >= 0)
     status = first_failure(
         require(valid, Status.INVALID_INPUT), require(identified, Status.NOT_IDENTIFIED)
     )
@@ -67,18 +67,18 @@ def average_error(
 
 
 def _alternating_error(
-    row: Row, schedule: Allocation, average: Average, law: Array, steps: Array
+    row: WindowRow, allocation: Allocation, average: Average, law: Array, steps: Array
 ) -> tuple[Array, Array, Array]:
-    divisors = schedule.turns(steps, average.lag).astype(law.dtype)
+    divisors = allocation.turns(steps, average.lag).astype(law.dtype)
     total = functools.partial(alternating_sum, law=law)
     bias, variance = _for_each_effect(total, row, divisors, jnp.zeros_like(divisors), steps)
     return bias, variance, (divisors > 0).all()
 
 
 def _drawn_error(
-    row: Row, schedule: Allocation, average: Average, law: Array, gains: Array, steps: Array
+    row: WindowRow, allocation: Allocation, average: Average, law: Array, gains: Array, steps: Array
 ) -> tuple[Array, Array, Array]:
-    policy = schedule.policy
+    policy = allocation.policy
     weights = ratio(jnp.ones_like(policy), policy) if average.weighted else jnp.ones_like(policy)
     draws = Draws(policy, policy * weights, policy * weights * weights)
     typical = mean_law(law, mixed_chain(row.regular.moves, policy), row.regulars)
@@ -94,7 +94,7 @@ def _drawn_error(
         centres, divisors = -gains, jnp.full_like(gains, counted.sum())
         identified &= (policy > 0).all()
 
-    def total(row: Row) -> tuple[Array, Array]:
+    def total(row: WindowRow) -> tuple[Array, Array]:
         # A long memory is slow, so it is used only if some element of a batch needs it.
         sums = [functools.partial(drawn_sum, memory=each) for each in average.memories]
         chosen = functools.partial(lax.switch, greatest_in_batch(row.back), sums)
@@ -102,13 +102,13 @@ def _drawn_error(
 
     bias, variance = _for_each_effect(total, row, divisors, centres, steps)
     if average.normalised:
-        variance *= schedule.few_windows(matmul(policy, typical), steps)
+        variance *= allocation.few_windows(matmul(policy, typical), steps)
     return bias, variance, identified
 
 
 def _for_each_effect(
-    total: Callable[[Row], tuple[Array, Array]],
-    row: Row,
+    total: Callable[[WindowRow], tuple[Array, Array]],
+    row: WindowRow,
     divisors: Array,
     centres: Array,
     steps: Array,
@@ -123,7 +123,7 @@ def _for_each_effect(
     return error(contrasts[0]) if len(contrasts) == 1 else jax.vmap(error)(contrasts)
 
 
-def _drawn_steps(row: Row, average: Average, steps: Array) -> Array:
+def _drawn_steps(row: WindowRow, average: Average, steps: Array) -> Array:
     """The early and the late steps that have enough of the run behind them."""
     first, regular, last = row.lengths[:, 1]
     late = first + jnp.maximum(row.regulars - row.back, 0) * regular
@@ -133,7 +133,7 @@ def _drawn_steps(row: Row, average: Average, steps: Array) -> Array:
 
 
 def _weights_and_earnings(
-    row: Row, draws: Draws, typical: Array, memory: int
+    row: WindowRow, draws: Draws, typical: Array, memory: int
 ) -> tuple[Array, Array]:
     """Each arm's typical weight of an early and a late step, and each part's weighted reward."""
 
@@ -160,7 +160,7 @@ def limit_of_average(model: Model, policy: Array, effect: Array) -> tuple[Array,
     def arm_means(values: Array) -> Float[Array, " A"]:
         return ratio((kappa * cell_sums(transitions * values)).sum(axis=1), shares)
 
-    # Measured twice, so that an offset costs no digits.
+    # Subtract the control's mean first, so that an offset costs the others no digits.
     rewards -= arm_means(rewards)[0]
     means = arm_means(rewards)
 
@@ -176,21 +176,21 @@ def limit_of_average(model: Model, policy: Array, effect: Array) -> tuple[Array,
     return against_control(means - means[0]) - effect, variances, status
 
 
-def variance_of_mean(model: Model, schedule: Allocation, law: Array, steps: Array) -> Array:
+def variance_of_mean(model: Model, allocation: Allocation, law: Array, steps: Array) -> Array:
     """n times the variance of the mean reward of all n steps, whichever arms they ran."""
-    model = model if schedule.draws_every_step else for_powers(model)
+    model = model if allocation.draws_every_step else dense_or_refuse(model)
     edges = [arm_transitions(model), by_edge(model, model.rewards)]
     pattern, edges = model.pattern, [*edges, by_edge(model, model.reward_variance)]
-    if schedule.renewal is not None:
-        schedule, law, edges = remembering(schedule, law, edges)
-    if schedule.window is None:
-        chain = solve(pattern, mixed_chain(edges[0], schedule.policy))
-        return _markov_variance(chain, pattern, schedule.policy, *edges)
-    row = lay_out(*edges, schedule=schedule, average=Average(), steps=steps)
-    if schedule.order == "alternating":
+    if allocation.renewal is not None:
+        allocation, law, edges = with_last_arm_in_state(allocation, law, edges)
+    if allocation.window is None:
+        chain = solve(pattern, mixed_chain(edges[0], allocation.policy))
+        return _markov_variance(chain, pattern, allocation.policy, *edges)
+    row = lay_out(*edges, allocation=allocation, average=Average(), steps=steps)
+    if allocation.order == "alternating":
         _, variance = alternating_sum(row, law)
     else:
-        _, variance = drawn_sum(row, Draws(*[schedule.policy] * 3), law, law, memory=1)
+        _, variance = drawn_sum(row, Draws(*[allocation.policy] * 3), law, law, memory=1)
     return variance / steps.astype(variance.dtype)
 
 

@@ -74,7 +74,7 @@ class Prediction(NamedTuple):
     """
 
     error: ExactError
-    schedule: Allocation
+    allocation: Allocation
     supported: Bool[Array, ""]
     calibration: Float[Array, "*effects"] | None
 
@@ -123,18 +123,17 @@ def predict(
     check_model(model)
     check_design(design)
     steps, name = as_count(steps, "steps"), type(estimator).__name__
-    limiting = promised(design, "limiting_design")
-    limiting = limiting and limiting(model, steps)
+    limiting = promised(design, "limiting_design", model, steps)
     plan = make_plan(model, design if limiting is None else limiting, steps)
-    schedule, form = Allocation.of(plan), linear_form_of(estimator)
+    allocation, form = Allocation.of(plan), linear_form_of(estimator)
     if form is None and not needs_only_tally(estimator):
         raise NoFormulaError(f"{name}, which has no linear form and reads more than a tally")
-    reader = estimator if form is None else as_average(form, schedule)
-    found = _predict(model, schedule, reader, steps, as_law(start, model), limiting is None)
+    method = estimator if form is None else as_average(form, allocation)
+    found = _predict(model, allocation, method, steps, as_law(start, model), limiting is None)
     if has_failed(status := found.error.status):
         check_coverage(model, plan, estimator, steps)
         if form is None and status == Status.INVALID_INPUT:
-            raise NoFormulaError(f"{name}, whose finish is not differentiable in the tally")
+            raise NoFormulaError(f"{name}, whose finish has no gradient at the expected tally")
         raise_on_failure(status, "The exact error")
     return found
 
@@ -142,34 +141,34 @@ def predict(
 @jit_solver
 def _predict(
     model: Model,
-    schedule: Allocation,
-    reader: Average | TallyEstimator,
+    allocation: Allocation,
+    method: Average | TallyEstimator,
     steps: Array,
     start: Array | None,
     fixed: Array,
 ) -> Prediction:
     """`fixed` is false if the schedule is only that of a limiting design."""
     arms, effect = solve_arms(model)
-    steps, policy = jnp.asarray(steps, jnp.int32), normalised_policy(schedule.policy)
+    steps, policy = jnp.asarray(steps, jnp.int32), normalised_policy(allocation.policy)
     law = arms.stationary[0] if start is None else normalised(start[None])[0]
-    schedule, horizon = dataclasses.replace(schedule, policy=policy), steps.astype(model.dtype)
+    allocation, horizon = dataclasses.replace(allocation, policy=policy), steps.astype(model.dtype)
     exact, supported, calibration = False, jnp.bool_(True), None
-    if not isinstance(reader, Average):
-        limit, supported = tally_limit(model, arms, effect, schedule, reader, law, steps)
+    if not isinstance(method, Average):
+        limit, supported = tally_limit(model, arms, effect, allocation, method, law, steps)
         bias, variance, reached = limit.bias, limit.variance / horizon, limit.status
         calibration = limit.calibration
-    elif schedule.draws_every_step and not reader.streaks and model.pattern.is_large:
+    elif allocation.draws_every_step and method.is_plain and model.pattern.is_large:
         bias, variance, reached = limit_of_average(model, policy, effect)
         # With windows of one step, any burn-in drops every step.
-        reached = first_failure(require(reader.lag == 0, Status.NOT_IDENTIFIED), reached)
+        reached = first_failure(require(method.lag == 0, Status.NOT_IDENTIFIED), reached)
         variance /= horizon
     else:
         bias, variance, reached = average_error(
-            model, arms.stationary, schedule, reader, law, steps
+            model, arms.stationary, allocation, method, law, steps
         )
-        exact = schedule.order == "alternating" or not reader.normalised
+        exact = allocation.order == "alternating" or not method.normalised
     mse = bias**2 + variance
-    covered = exact or (schedule.probability_of(1, steps) >= LEAST_COVERED).all()
+    covered = exact or (allocation.probability_of_windows(1, steps) >= LEAST_COVERED).all()
     valid = jnp.isfinite(policy).all() & jnp.isfinite(law).all() & (steps > 0)
     status = first_failure(
         require(valid, Status.INVALID_INPUT),
@@ -179,4 +178,4 @@ def _predict(
         require(jnp.isfinite(mse).all(), Status.IMPRECISE),
     )
     error = ExactError(*nan_on_failure(status, (bias, variance, mse)), fixed & exact, status)
-    return Prediction(error, schedule, supported, calibration)
+    return Prediction(error, allocation, supported, calibration)

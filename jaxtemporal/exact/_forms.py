@@ -47,7 +47,7 @@ class Allocation(Schedule):
         full, rest = (jnp.maximum(length - jnp.int32(burn_in), 0) for length in (self.width, rest))
         return (rounds + jnp.int32(arms < spare)) * full + jnp.where(arms == spare, rest, 0)
 
-    def probability_of(self, least: Literal[1, 2], steps: Array) -> Array:
+    def probability_of_windows(self, least: Literal[1, 2], steps: Array) -> Array:
         """For each effect, the probability that both of its arms get so many windows."""
         if self.order == "alternating":
             short = (self.turns(steps) <= (least - 1) * self.width).astype(self.policy.dtype)
@@ -74,35 +74,40 @@ class Average(LinearForm):
 
     memories: tuple[int, ...] = eqx.field(static=True, default=(1,))
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is the mean of each arm's rewards, with no weights."""
+        return self.normalised and not (self.streaks or self.weighted)
 
-def as_average(form: LinearForm, schedule: Allocation) -> Average:
+
+def as_average(form: LinearForm, allocation: Allocation) -> Average:
     """The form under this schedule, unless no formula covers the two together."""
     lag: Any = form.lag
     streaks, weighted, normalised = form.streaks, form.weighted, form.normalised
-    window: Any = 1 if schedule.window is None else schedule.window
+    window: Any = 1 if allocation.window is None else allocation.window
     known = is_eager(lag, window)
-    if schedule.renewal is not None and (weighted or (known and lag and not streaks)):
+    if allocation.renewal is not None and (weighted or (known and lag and not streaks)):
         raise NoFormulaError("weights or a burn-in on the windows of a regenerative design")
-    if schedule.order == "minimax" and known and lag > max(window, 1):
-        raise NoFormulaError("a lag above the carryover of an OptimalSwitchback")
-    if schedule.order == "alternating" and not normalised:
+    if allocation.order == "minimax" and known and lag > max(window, 1):
+        raise NoFormulaError("a lag above the carryover of a minimax schedule")
+    if allocation.order == "alternating" and not normalised:
         raise ValueError("Horvitz–Thompson weights need windows that are drawn at random.")
 
-    streaks = streaks and schedule.order != "alternating"
+    streaks = streaks and allocation.order != "alternating"
     back = -(-lag // max(window, 1)) if known else _MOST_WINDOWS_BACK
     if streaks and back > _MOST_WINDOWS_BACK:
         raise ValueError(
             f"A lag of {lag:,} spans {back:,} windows of {window:,}, and the limit is "
             f"{_MOST_WINDOWS_BACK}: so many would almost never agree. Use longer windows."
         )
-    if not streaks or schedule.order == "minimax":
+    if not streaks or allocation.order == "minimax":
         back = 1
     memory = next(size for size in (1, 7, _MOST_WINDOWS_BACK) if back <= size)
     memories = (memory,) if known or memory == 1 else (1, memory)
     return Average(lag, streaks, weighted, normalised, form.batched, memories)
 
 
-def for_powers(model: Model) -> Model:
+def dense_or_refuse(model: Model) -> Model:
     """The model in the dense form that powers of its chains need."""
     if model.pattern.is_large and model.num_states > _MOST_STATES_IN_POWERS:
         raise NoFormulaError(
@@ -111,14 +116,14 @@ def for_powers(model: Model) -> Model:
     return as_dense(model)
 
 
-def remembering(
-    schedule: Allocation, law: Array, by_edge: list[Array]
+def with_last_arm_in_state(
+    allocation: Allocation, law: Array, by_edge: list[Array]
 ) -> tuple[Allocation, Array, list[Array]]:
     """A regenerative design as a Markov one, on the states (last arm, state)."""
-    arms, states = schedule.policy.shape
+    arms, states = allocation.policy.shape
     same = jnp.eye(arms, dtype=law.dtype)
-    renews = jax.nn.one_hot(schedule.renewal, states, dtype=bool)[None, None]
-    policy = jnp.where(renews, schedule.policy[:, None], same[..., None]).reshape(arms, -1)
+    renews = jax.nn.one_hot(allocation.renewal, states, dtype=bool)[None, None]
+    policy = jnp.where(renews, allocation.policy[:, None], same[..., None]).reshape(arms, -1)
 
     def lift(values: Array) -> Array:
         moved = (values[:, :, None] * same[:, None, :, None]).reshape(arms, states, -1)
@@ -126,6 +131,6 @@ def remembering(
 
     return (
         Allocation(policy=policy),
-        (schedule.policy * law[None]).ravel(),
+        (allocation.policy * law[None]).ravel(),
         list(map(lift, by_edge)),
     )

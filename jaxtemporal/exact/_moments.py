@@ -181,7 +181,7 @@ class Window(NamedTuple):
         )
 
 
-class Row(NamedTuple):
+class WindowRow(NamedTuple):
     """An optional first window, some regular ones, and a last, whose end states are lumped.
 
     Attributes:
@@ -197,7 +197,7 @@ class Row(NamedTuple):
     back: Int[Array, ""]
     lengths: Int[Array, "3 2"]
 
-    def rescaled(self, scales: Float[Array, " A"], shifts: Float[Array, " A"]) -> "Row":
+    def rescaled(self, scales: Float[Array, " A"], shifts: Float[Array, " A"]) -> "WindowRow":
         """With each reward R changed to scale · (R + shift)."""
 
         def paid(window: Window, steps: Array) -> Window:
@@ -215,15 +215,15 @@ def lay_out(
     rewards: Array,
     noise: Array,
     *,
-    schedule: Allocation,
+    allocation: Allocation,
     average: Average,
     steps: Array,
-) -> Row:
+) -> WindowRow:
     """Takes rewards and their noise's variance by edge."""
-    width, lag = schedule.width, jnp.int32(average.lag)
+    width, lag = allocation.width, jnp.int32(average.lag)
     back = jnp.maximum(lag - 1, 0) // width if average.streaks else jnp.int32(0)
-    minimax = schedule.order == "minimax"
-    reserved = 2 * jnp.int32(schedule.window) if minimax else 0
+    minimax = allocation.order == "minimax"
+    reserved = 2 * jnp.int32(allocation.window) if minimax else 0
     first = jnp.maximum(reserved, 1) if minimax else 0
     count = (steps - reserved - first) // width
     totals = jnp.stack([first, width, steps - first - count * width]).astype(jnp.int32)
@@ -248,4 +248,4 @@ def lay_out(
     ending = jax.vmap(Moments.nothing)(jnp.ones_like(transitions[:, :1, :1]))
     last = optax.tree.where(cut_short, Window.of(short, ending), Window.of(head, rest))
     opening = Window.of(head, *long_tail) if minimax else None
-    return Row(opening, Window.of(head, tail), last, count, back, lengths)
+    return WindowRow(opening, Window.of(head, tail), last, count, back, lengths)

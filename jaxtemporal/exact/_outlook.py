@@ -129,11 +129,11 @@ def outlook(
 @functools.partial(jit_solver, static_argnums=2)
 def _normal(predicted: Prediction, steps: Array, batched: bool) -> Normal:
     """An interval from batches needs two windows on each arm, and any other needs one."""
-    error, schedule, supported, calibration = predicted
-    windows = (steps // schedule.width).astype(error.bias.dtype)
+    error, allocation, supported, calibration = predicted
+    windows = (steps // allocation.width).astype(error.bias.dtype)
     degrees = jnp.full_like(windows, jnp.inf)
     if batched:
         degrees = jnp.clip(windows - 2, 1, AVERAGE_DEGREES_OF_FREEDOM)
-    usable = schedule.probability_of(2 if batched else 1, steps)
+    usable = allocation.probability_of_windows(2 if batched else 1, steps)
     bias = jnp.where(supported, error.bias, jnp.nan)
     return Normal(bias, jnp.sqrt(error.variance), degrees, usable, calibration)

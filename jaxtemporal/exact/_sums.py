@@ -20,7 +20,7 @@ from jaxtyping import Array, Float
 
 from .._backend import einsum, matmul
 from ..optimal import mixed_chain
-from ._moments import Moments, Row, Window, chained, repeat, take_turns, total_visits
+from ._moments import Moments, Window, WindowRow, chained, repeat, take_turns, total_visits
 
 
 class Draws(NamedTuple):
@@ -47,7 +47,7 @@ def mean_law(law: Float[Array, " S"], moves: Array, count: Array) -> Float[Array
     return total / total.sum()
 
 
-def alternating_sum(row: Row, law: Float[Array, " S"]) -> tuple[Array, Array]:
+def alternating_sum(row: WindowRow, law: Float[Array, " S"]) -> tuple[Array, Array]:
     """The mean and variance of the late parts' sum, when the arms take turns."""
     windows = [row.regular.late(arm) for arm in range(len(row.regular.moves))]
     rounds, spare = jnp.divmod(row.regulars, len(windows))
@@ -62,7 +62,7 @@ def alternating_sum(row: Row, law: Float[Array, " S"]) -> tuple[Array, Array]:
 
 
 def drawn_sum(
-    row: Row, draws: Draws, law: Array, typical: Array, memory: int
+    row: WindowRow, draws: Draws, law: Array, typical: Array, memory: int
 ) -> tuple[Array, Array]:
     """The mean and variance of the terms' sum, from the first state's law and the mean law."""
     regular, back = row.regular, row.back

@@ -19,30 +19,31 @@ from ..inference import LARGE_SAMPLE, Estimate, Influence, estimate_influence
 from ..markov import DENSE, Model, PoissonSolution, Tally, arm_transitions, by_edge, invert
 from ..optimal import markov_occupancy, mixed_chain
 from ._averages import variance_of_mean
-from ._forms import Allocation, for_powers, remembering
+from ._forms import Allocation, dense_or_refuse, with_last_arm_in_state
 from ._moments import chained, repeat, total_visits
 
 
 def _long_run_occupancy(
-    model: Model, schedule: Allocation, law: Array
+    model: Model, allocation: Allocation, law: Array
 ) -> tuple[Float[Array, "A S"], Float[Array, " S"], Array]:
     """The share of steps in each cell, the law of the state as a window opens, and a status."""
-    policy = schedule.policy
-    if schedule.draws_every_step:
+    policy = allocation.policy
+    if allocation.draws_every_step:
         kappa, status = markov_occupancy(model.pattern, arm_transitions(model), policy)
         return kappa, kappa.sum(axis=0), status
-    transitions = arm_transitions(for_powers(model))
-    if schedule.renewal is not None:
-        schedule, _, (transitions,) = remembering(schedule, law, [transitions])
-        kappa, status = markov_occupancy(DENSE, transitions, schedule.policy)
+    transitions = arm_transitions(dense_or_refuse(model))
+    if allocation.renewal is not None:
+        allocation, _, (transitions,) = with_last_arm_in_state(allocation, law, [transitions])
+        kappa, status = markov_occupancy(DENSE, transitions, allocation.policy)
         return kappa.reshape(len(policy), *policy.shape).sum(axis=1), law, status
 
-    window = schedule.width
+    window = allocation.width
     identity = jnp.eye(len(law), dtype=law.dtype)
     moves = jax.vmap(lambda step: repeat(chained, step, [window], [identity])[0])(transitions)
-    alternates = schedule.order == "alternating"
+    alternates = allocation.order == "alternating"
     between = functools.reduce(chained, moves) if alternates else mixed_chain(moves, policy)
-    # Windows can split a periodic chain into classes. A faint restart weighs them by the start.
+    # Windows can split a periodic chain into classes. A tiny probability of restarting from
+    # `law` makes the stationary law unique.
     restart = float(jnp.finfo(law.dtype).eps) ** 3
     chain = invert(between + restart * law[None])
     opening = policy * chain.stationary[None]
@@ -59,29 +60,28 @@ def tally_limit(
     model: Model,
     arms: PoissonSolution,
     effect: Array,
-    schedule: Allocation,
+    allocation: Allocation,
     estimator: TallyEstimator,
     law: Array,
     steps: Array,
 ) -> tuple[Limit, Array]:
     """The estimator's limit, and whether so many steps give it enough data to be near that."""
-    kappa, opening, mixes = _long_run_occupancy(model, schedule, law)
+    kappa, opening, mixes = _long_run_occupancy(model, allocation, law)
     horizon = steps.astype(kappa.dtype)
-    if schedule.order == "alternating":
-        kappa *= (len(kappa) * schedule.turns(steps).astype(kappa.dtype) / horizon)[:, None]
-    run = LongRun(model, arms, effect, schedule.policy, kappa)
-    closed_form = promised(estimator, "large_sample_limit")
-    if (limit := closed_form and closed_form(run)) is None:
-        limit = _by_delta_method(estimator, run, schedule, opening, steps)
+    if allocation.order == "alternating":
+        kappa *= (len(kappa) * allocation.turns(steps).astype(kappa.dtype) / horizon)[:, None]
+    run = LongRun(model, arms, effect, allocation.policy, kappa)
+    if (limit := promised(estimator, "large_sample_limit", run)) is None:
+        limit = _by_delta_method(estimator, run, allocation, opening, steps)
     variance = limit.variance
-    if schedule.window is not None and schedule.order != "alternating":
-        variance *= schedule.few_windows(kappa.sum(axis=1), steps)
+    if allocation.window is not None and allocation.order != "alternating":
+        variance *= allocation.few_windows(kappa.sum(axis=1), steps)
     limit = limit._replace(variance=variance, status=first_failure(mixes, limit.status))
     return limit, jnp.asarray(LARGE_SAMPLE.holds(limit.weights, horizon * kappa))
 
 
 def _by_delta_method(
-    estimator: TallyEstimator, run: LongRun, schedule: Allocation, opening: Array, steps: Array
+    estimator: TallyEstimator, run: LongRun, allocation: Allocation, opening: Array, steps: Array
 ) -> Limit:
     model, n = run.model, steps.astype(run.kappa.dtype)
     transitions, noise = arm_transitions(model), by_edge(model, model.reward_variance)
@@ -96,7 +96,7 @@ def _by_delta_method(
         means = per_step + per_square * noise
         spreads = noise * (per_reward**2 + 2 * noise * per_square**2)
         summed = Model(transitions, means, spreads, pattern=model.pattern)
-        return variance_of_mean(summed, schedule, opening, steps)
+        return variance_of_mean(summed, allocation, opening, steps)
 
     variances = lax.map(variance, terms).reshape(run.effect.shape)
     # The estimate rests on a cell as much as it moves with that cell's mean reward.

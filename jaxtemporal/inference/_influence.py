@@ -64,7 +64,7 @@ def influence(
     counts = tally.counts.astype(tally.mean.dtype)
     gradient = jax.jacrev(outputs, (0, 1, 2), has_aux=True)
     (per_step, per_mean, per_square), aux = gradient(counts, tally.mean, tally.spread)
-    coefficients = per_step, per_mean / counts[None], per_square
+    coefficients = per_step, ratio(per_mean, counts[None]), per_square
     return Influence(*(jnp.where(counts[None] > 0, each, 0) for each in coefficients)), aux
 
 

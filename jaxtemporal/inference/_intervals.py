@@ -13,12 +13,11 @@ An interval is the estimate give or take a quantile times its standard error. Th
 from collections.abc import Callable
 from statistics import NormalDist
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from .._base import Numbers, Printable, Status, first_failure, nan_on_failure, ratio
+from .._base import Numbers, Printable, Status, check_shape, first_failure, nan_on_failure, ratio
 from ..markov import against_control
 from ._thresholds import CONFIDENCE, MOST_WIDENING_IGNORED, TIGHTEST_AT_STEPS
 
@@ -100,11 +99,9 @@ def check_estimate(found: object, arms: int) -> None:
     if not isinstance(found, Estimate):
         raise TypeError(f"An estimator's finish must return an Estimate, not {found!r}.")
     shape = () if arms == 2 else (arms - 1,)
-    if any(jnp.shape(leaf) != shape for leaf in jax.tree.leaves(found)[:-1]):
-        raise ValueError(
-            f"With {arms} arms, an estimate and its standard error must have shape {shape}, not "
-            f"{jnp.shape(found.estimate)} and {jnp.shape(found.standard_error)}."
-        )
+    message = f"With {arms} arms, an estimate, its error and its interval must have shape {shape}"
+    for leaf in found.estimate, found.standard_error, found.lower, found.upper:
+        check_shape(jnp.asarray(leaf), [shape], message)
 
 
 def batch_interval(

@@ -24,6 +24,12 @@ POWER = 0.8
 MOST_BATCHES = 40
 # A run whose length is known in advance is cut into this many, the longest that doubling gives.
 BATCHES = MOST_BATCHES // 2
+# A Horvitz–Thompson batch lasts this many carryovers, so that only its neighbours depend on it.
+CARRYOVERS_A_BATCH = 4
+# A simulated truth drops this share of each run, for the system to forget the control.
+SETTLING_SHARE = 0.1
+# A design is refused if it never visits a cell where an arm alone would be expected this often.
+NEEDED_VISITS = 0.1
 # What 20 to 40 batches typically leave an average's interval. It is used to forecast power.
 AVERAGE_DEGREES_OF_FREEDOM = 28
 # A large-n error is refused unless this share of runs give both arms a window. Below a half, the

@@ -10,7 +10,7 @@ The cap and the budget get Lagrange multipliers. The floor is built into the var
 makes a free draw of an arm, which the floor overrules now and then.
 """
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -51,6 +51,7 @@ class Constraints(eqx.Module):
     max_treated: float | Array
     min_probability: float | Array
     max_lost_reward: float | Array
+    is_data: ClassVar[bool] = True
 
     def __init__(
         self,

@@ -83,7 +83,7 @@ def go_on(
 
     def run_stretch(carry: tuple[Array, Tile]) -> tuple[Array, Tile]:
         (step, tile), until = carry, stop
-        # The batches are set aside, since a branch would copy them.
+        # Keep the batches out of the `cond` below, which would copy them.
         tile, batches = tile._replace(batches=None), tile.batches
         if adaptive:
             update = functools.partial(_update, setup, step)

@@ -66,13 +66,15 @@ def make_plan(system: System, design: Design, steps: int | Array) -> PlannedDesi
     check_fields(design)
     if type(design).update is not Design.update and not adapts(design):
         raise TypeError(f"{type(design).__name__} has an update, but no next_update to say when.")
-    policy = as_policy(design.init(system, steps), system)
+    policy, counts = as_policy(design.init(system, steps), system), [steps]
     if (schedule := schedule_of(design)) is not None:
         # Whatever their classes, designs with one kind of schedule then share a compilation.
-        design = Scheduled(policy, schedule)
-    return PlannedDesign(
-        design, policy if is_eager(steps) else jnp.where(steps > 0, policy, jnp.nan)
-    )
+        design = Scheduled(policy, schedule.for_run(system.num_states, steps))
+        counts += jax.tree.leaves(design.schedule)
+    # A traced count cannot raise. It is −1 if it was invalid, and NaN then fails its runs.
+    for count in (each for each in counts if not is_eager(each)):
+        policy = jnp.where(count >= 0, policy, jnp.nan)
+    return PlannedDesign(design, policy)
 
 
 def prepare(key: PRNGKeyArray, system: System, plan: PlannedDesign, start: Start) -> Setup:

@@ -15,7 +15,7 @@ from .._backend import BLOCK, check_memory, is_eager, jit_loop
 from .._base import Printable, as_count, nan_on_failure, no_derivative
 from ..designs import Bernoulli, Design
 from ..estimators import MLE, Estimator, RunShape, SampleAverage, check_estimator
-from ..inference import Estimate, t_quantile
+from ..inference import Estimate, t_quantile, thresholds
 from ..markov import Block, System, against_control, check_system
 from ._driver import begin, go_on
 from ._dynamics import Start, Tile
@@ -190,10 +190,6 @@ def _record(setup: Setup, recorder: _Recorder) -> tuple[Path, Tile]:
     return path, tile._replace(accumulators=())
 
 
-# This share of each run is dropped, for the system to forget arm 0.
-_SETTLING = 0.1
-
-
 def simulated_effect(
     key: PRNGKeyArray, model: System, *, steps: float | Array = 1_000_000, replications: int = 64
 ) -> Estimate:
@@ -218,11 +214,12 @@ def simulated_effect(
     """
     check_system(model)
     steps, replications = as_count(steps, "steps"), as_count(replications, "replications", least=2)
-    level = _Level(int(_SETTLING * steps), "switch")
+    level = _Level(int(thresholds.SETTLING_SHARE * steps), "switch")
     runs = [
         simulate(key, model, _Alone(arm), level, steps=steps, replications=replications)
         for arm in range(model.num_arms)
     ]
+    # `_Level` returns a mean in two parts, the second in place of a standard error.
     excesses, origins = (
         jnp.stack([getattr(each, name).reshape(replications, -1)[:, 0] for each in runs])
         for name in ("estimate", "standard_error")

@@ -37,6 +37,7 @@ from .._base import (
     ratio,
     require,
 )
+from ..inference import thresholds
 from ..markov import (
     Core,
     Model,
@@ -57,8 +58,6 @@ from ._sampler import Coding, advance, alias_table, draw, fused_tables, position
 
 # Noise is drawn for this many edges at once, so that a model with few noisy edges costs little.
 _EDGES_AT_ONCE = 256
-# A cell is needed if an arm, left to itself, would be expected there this often in a run.
-_NEEDED_VISITS = 0.1
 
 
 class _Tables(NamedTuple):
@@ -113,7 +112,7 @@ class TableDynamics(Dynamics):
 
     def prepared(self, policy: Array, start: Array | None, holds: bool) -> tuple[Self, Array]:
         model = self.system
-        # Known arms have been checked for their classes, and a large one is slow to solve.
+        # An eager model was validated when it was built, so a large one solves only for the start.
         arms = 1 if model.pattern.is_large and is_eager(model) else model.num_arms
         tables, noisy, status = _build(model, policy, *_stationary_laws(model, arms), start, holds)
         raise_on_failure(status, "The model")
@@ -191,7 +190,7 @@ class TableDynamics(Dynamics):
         model, table = self.system, np.asarray(policy)
         if not table.all():
             laws, _ = _stationary_laws(model, model.num_arms)
-            needed = np.asarray(laws) * steps > _NEEDED_VISITS
+            needed = np.asarray(laws) * steps > thresholds.NEEDED_VISITS
             check_reach(model, policy, needed & (every_cell | ~table.any(axis=1, keepdims=True)))
 
     def for_tallies(self) -> Self:

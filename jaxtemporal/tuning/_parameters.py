@@ -19,8 +19,7 @@ import optax
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
-from .._base import MOST_STEPS, Domain, Part, Printable
-from ..optimal import Constraints
+from .._base import MOST_STEPS, Domain, Part
 
 # Integers are tuned as log(n + 4), in which a step of 1/4 is never less than one.
 _OFFSET = 4
@@ -130,7 +129,7 @@ def _with_domains(node: PyTree, domain: Domain) -> tuple[PyTree, list[Domain]]:
     """The tree with ½ for each probability left to its default, and the domain of each leaf."""
     if node is None and domain is Domain.PROBABILITIES:
         node = jnp.asarray(0.5, float)
-    if domain is Domain.FIXED or isinstance(node, Printable | Constraints):
+    if domain is Domain.FIXED or getattr(node, "is_data", False):
         return node, [Domain.FIXED] * len(jax.tree.leaves(node))
     if jax.tree_util.all_leaves([node]):
         free = domain is not Domain.REAL or eqx.is_inexact_array_like(node)
@@ -138,6 +137,8 @@ def _with_domains(node: PyTree, domain: Domain) -> tuple[PyTree, list[Domain]]:
     if node is None:
         return None, []
     stated = node.tunable_fields() if isinstance(node, Part) else {}
+    if unknown := [name for name in stated if not hasattr(node, name)]:
+        raise ValueError(f"{type(node).__name__} has no field {unknown[0]!r} to tune.")
     children, structure = jax.tree.flatten_with_path(node, is_leaf=lambda part: part is not node)
     pairs = [
         _with_domains(x, stated.get(getattr(key, "name", ""), domain)) for (key,), x in children
