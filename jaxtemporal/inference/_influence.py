@@ -32,15 +32,9 @@ class Influence(NamedTuple):
     per_reward: Float[Array, "outputs A S D"]
     per_square: Float[Array, "outputs A S D"]
 
-    def by_arm(self, tally: Tally, part: Tally) -> Float[Array, "A outputs"]:
-        """The sum of the terms of each arm's steps in a part of the tally."""
-        counts, shift = part.counts.astype(tally.mean.dtype), part.mean - tally.mean
-        sums = counts, counts * shift, part.spread + counts * shift**2
-        return add_up(einsum("oaxy,axy->ao", *pair) for pair in zip(self, sums, strict=True))
-
-    def on_totals(self, tally: Tally) -> tuple[Array, Array]:
-        """The weights on an edge's count and total reward, if the function ignores the spread."""
-        return self.per_step - self.per_reward * tally.mean[None], self.per_reward
+    def on_totals(self, tally: Tally, origin: ArrayLike = 0) -> tuple[Array, Array]:
+        """The weights on an edge's count and its total of R − origin. The spread is left out."""
+        return self.per_step - self.per_reward * (tally.mean - origin)[None], self.per_reward
 
     def on_cell_totals(self, tally: Tally) -> tuple[Array, Array]:
         """The same if rewards are totalled only by cell, whose edges then share their mean weight.
@@ -92,12 +86,18 @@ def batch_residuals(totals: Numbers, weights: Numbers) -> tuple[Numbers, Numbers
     return residuals / xp.sqrt(xp.where(shares < 1, 1 - shares, 1)), shares
 
 
-def robust_estimate(finish: Callable[[Tally], Estimate], tally: Tally, batches: Tally) -> Estimate:
-    """An estimator's result on a tally, with an interval from the same steps' tallies by batch."""
+def robust_estimate(
+    finish: Callable[[Tally], Estimate], tally: Tally, batches: tuple[Array, Array], origin: Array
+) -> Estimate:
+    """An estimator's result on a tally, with an interval from batches of the same steps.
+
+    `batches` has each batch's counts by edge, and its totals of R − origin.
+    """
     terms, found = estimate_influence(finish, tally)
-    totals = jax.vmap(terms.by_arm, (None, 0))(tally, batches)
-    steps = batches.visits.sum(axis=2, keepdims=True).astype(totals.dtype)
-    residuals, shares = batch_residuals(totals, steps)
+    counts, earned = (each.astype(tally.mean.dtype) for each in batches)
+    pairs = zip(terms.on_totals(tally, origin), (counts, earned), strict=True)
+    totals = add_up(einsum("oaxy,baxy->bao", *pair) for pair in pairs)
+    residuals, shares = batch_residuals(totals, counts.sum(axis=(2, 3))[..., None])
     by_effect = jnp.pad(residuals.sum(axis=1), ((0, 0), (1, 0)))
     return batch_interval(found.estimate, by_effect, shares[..., 0], found.status)
 

@@ -49,7 +49,7 @@ def begin(setup: Setup, first: Array, readers: Readers, lanes: int, tallied: boo
         position=jnp.zeros(lanes, jnp.uint32),
         counts=jnp.zeros((lanes, counters), jnp.int32),
         tally=_copies(empty, lanes) if flushes else None,
-        batches=_copies(empty, lanes, BATCHES) if batched else None,
+        batches=_copies((empty.counts, empty.mean), lanes, BATCHES) if batched else None,
         accumulators=tuple(_start_reading(each, shape, lanes) for each in readers),
         designs=_copies(design, lanes) if isinstance(design, StatefulDesign) else None,
         policies=_copies(setup.policy, lanes if adaptive else 1),
@@ -176,11 +176,10 @@ def _flush(dynamics: Dynamics, tile: Tile, batch: Array, step: Array) -> Tile:
     if tile.tally is None:
         return tile
     recent = jax.vmap(dynamics.tally, (0, None))(tile.record(), step)
-    merge, batches = jax.vmap(Tally.merge), tile.batches
-    if batches is not None:
-        merged = merge(jax.tree.map(lambda leaf: leaf[:, batch], batches), recent)
-        batches = jax.tree.map(lambda leaf, new: leaf.at[:, batch].set(new), batches, merged)
-    return _emptied(tile)._replace(tally=merge(tile.tally, recent), batches=batches)
+    if (batches := tile.batches) is not None:
+        totals = recent.counts, jax.vmap(dynamics.coding.by_edge)(tile.sums[0])
+        batches = jax.tree.map(lambda old, new: old.at[:, batch].add(new), batches, totals)
+    return _emptied(tile)._replace(tally=jax.vmap(Tally.merge)(tile.tally, recent), batches=batches)
 
 
 def _update(setup: Setup, step: Array, tile: Tile) -> Tile:
@@ -217,7 +216,7 @@ def conclude_tallies(
         if lane.batches is None:
             found = estimator.finish(_whole_tally(dynamics, lane, step))
         else:
-            found = robust_estimate(estimator.finish, lane.tally, lane.batches)
+            found = robust_estimate(estimator.finish, lane.tally, lane.batches, lane.origin)
         return _checked(dynamics, found, lane.status)
 
     return _each_lane(dynamics, conclude_lane, tile)

@@ -37,7 +37,7 @@ class Tile(NamedTuple):
         origin: the reward from which it measures them, if any.
         hidden: the rest of the system's state.
         tally: the steps up to the last flush, if a design learns or there are batches.
-        batches: the same by batch, for an interval that does not assume a Markov state.
+        batches: each batch's counts and first sums by edge, for a robust interval.
         accumulators: one for each estimator that reads the steps.
         designs: each lane's own design, if they can differ.
         policies: the design's current table.
@@ -87,7 +87,8 @@ class Dynamics(Part):
 
     Attributes:
         is_markov: whether the state that estimators see is all there is. If not, the driver keeps
-            batches for robust intervals, and looks for faults as it goes.
+            batches for robust intervals, and looks for faults as it goes. The system's first `sums`
+            must then be of the rewards less its `origin`.
     """
 
     system: eqx.AbstractVar[System]

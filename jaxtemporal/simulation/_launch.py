@@ -132,7 +132,7 @@ def _lane_bytes(dynamics: Dynamics, estimators: Sequence[Estimator], adaptive: b
         numbers = 12 * coding.width + _FILL
     else:
         numbers = 12 * coding.width if adaptive else 1
-    numbers += 0 if dynamics.is_markov else 5 * BATCHES * coding.width
+    numbers += 0 if dynamics.is_markov else 4 * BATCHES * coding.width
     return own + numbers * system.dtype.itemsize * system.num_arms * system.num_states
 
 
