@@ -12,3 +12,4 @@ from ._tally import FLOAT32_TERMS, Block, Tally, latest, previous
 from ._validation import check_distributions, check_one_class, check_size, normalised
 from ._validation import recurrent_classes
 from .sparse import Core, Elimination, chain_elimination, choose_elimination, core_around
+from ._arms import solve_arms_and_chains

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 
 from .._backend import cell_sums, jit_solver, matmul
 from .._base import Status, first_failure, nan_on_failure, raise_on_failure, ratio
+from ._chain import Chain
 from ._model import Model, check_model
 from ._pattern import Sparse
 from ._poisson import PoissonSolution, each_chain, solve_centred
@@ -71,11 +72,18 @@ def against_control(values: Float[Array, " A"]) -> Array:
 
 def solve_arms(model: Model, guesses: Array | None = None) -> tuple[PoissonSolution, Array]:
     """Each arm's solution, as `solve_centred` gives it, and the effects against arm 0."""
+    return solve_arms_and_chains(model, guesses)[:2]
+
+
+def solve_arms_and_chains(
+    model: Model, guesses: Array | None = None
+) -> tuple[PoissonSolution, Array, Chain]:
+    """The same, and a stack of the solved chains, which can solve for other rewards."""
     arms = arm_transitions(model), model.rewards, model.reward_variance, guesses
-    solution, offset = each_chain(
-        model.pattern, functools.partial(solve_centred, model.pattern), *arms
-    )
-    return solution, against_control((offset - offset[0]) + (solution.gain - solution.gain[0]))
+    solve = functools.partial(solve_centred, model.pattern)
+    solution, offset, chains = each_chain(model.pattern, solve, *arms)
+    effect = against_control((offset - offset[0]) + (solution.gain - solution.gain[0]))
+    return solution, effect, chains
 
 
 def treatment_effect(model: Model) -> Array:

@@ -81,7 +81,7 @@ def solve_centred(
     rewards: Array,
     reward_variance: Array,
     guess: Array | None = None,
-) -> tuple[PoissonSolution, Array]:
+) -> tuple[PoissonSolution, Array, Chain]:
     """Solve a normalised chain, whose rewards and their variance are by state or by move.
 
     The solution is for the rewards less an offset, which comes back beside it, so that a difference
@@ -140,7 +140,7 @@ def solve_centred(
         ),
     )
     values = stationary, gain, potential, step_variance, variance, residual
-    return PoissonSolution(*values, status), offset
+    return PoissonSolution(*values, status), offset, chain
 
 
 def solve(
@@ -248,7 +248,7 @@ def _solve_uncentred(
         values if values.ndim >= transitions.ndim - 1 else lax.broadcast(values, [len(transitions)])
         for values in (rewards, reward_variance)
     )
-    solution, offset = solve_centred(pattern, normalised(transitions), rewards, reward_variance)
+    solution, offset, _ = solve_centred(pattern, normalised(transitions), rewards, reward_variance)
     gain, status = solution.gain + offset, solution.status
     unchanged = solution.step_variance, solution.variance, solution.residual
     values = solution.stationary, gain, solution.potential + gain[None], *unchanged
