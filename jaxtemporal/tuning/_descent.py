@@ -1,7 +1,9 @@
 """The optimizer's iterations, for all starts at once."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -119,13 +121,35 @@ def _advance(
 
     value, rate = jax.value_and_grad(rescaled)(loss)
     slope = jax.tree.map(lambda leaf: leaf * rate.astype(leaf.dtype), slope)
-    extras = {"value": value, "grad": slope, "value_fn": lambda at: rescaled(landscape(at, draw))}
-    # optax mixes integers with floats.
-    with jax.numpy_dtype_promotion("standard"):
-        update = _plain(optimizer, now.point).update
-        changes, state = update(slope, now.state, now.point, **extras)
+    changes, state = _update(optimizer, now, value, slope, lambda at: rescaled(landscape(at, draw)))
     point = landscape.parameters.bounded(optax.apply_updates(now.point, changes))
     return now._replace(point=point, state=state, sound=now.point, retreats=jnp.int32(0), unit=unit)
+
+
+def _update(
+    optimizer: optax.GradientTransformation,
+    now: Search,
+    value: Array,
+    slope: Coordinates,
+    function: Callable[[Coordinates], Array],
+) -> tuple[Any, optax.OptState]:
+    """Optimizers cannot say which extra arguments they need, and some refuse any others."""
+    usual = {"value": value, "grad": slope, "value_fn": function}
+    sharpness_aware = {"grad_fn": lambda at, _: jax.grad(function)(at)}
+    update, errors = _plain(optimizer, now.point).update, []
+    for extras in usual, usual | {"obj_fn": function}, sharpness_aware:
+        try:
+            # optax mixes integers with floats.
+            with jax.numpy_dtype_promotion("standard"):
+                changes, state = update(slope, now.state, now.point, **extras)
+            chex.assert_trees_all_equal_shapes(changes, slope)
+            return changes, state
+        except (TypeError, ValueError, IndexError, AssertionError) as error:
+            errors.append(error)
+    raise TypeError(
+        "tune cannot drive this optimizer. It offers one gradient, with value, grad, value_fn, "
+        f"obj_fn or grad_fn. Try optax.adam(0.1). The optimizer said: {errors[1]}"
+    ) from errors[1]
 
 
 def _plain(
@@ -134,7 +158,9 @@ def _plain(
     """`optax.lookahead` wants a second copy of the parameters, which here joins its state."""
     paired = optax.LookaheadParams.init_synced
     if not isinstance(jax.eval_shape(optimizer.init, paired(like)), optax.LookaheadState):
-        return optax.with_extra_args_support(optimizer)
+        # `MultiSteps` takes extra arguments, though its class does not say so.
+        takes_extras = isinstance(optimizer, optax.MultiSteps)
+        return optimizer if takes_extras else optax.with_extra_args_support(optimizer)
 
     def update(slope: Any, state: Any, point: Any, **_: Any) -> tuple[Any, Any]:
         inner, slow = state

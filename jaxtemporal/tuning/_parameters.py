@@ -73,9 +73,10 @@ class Parameters(eqx.Module):
         def encode(leaf: Array, domain: Domain) -> Array:
             if domain is Domain.PROBABILITIES:
                 leaf = jnp.log(leaf) if leaf.ndim else jax.scipy.special.logit(leaf)
-            # Dropping a weak type spares the optimizer's loop a change of type.
+            # Dropping a weak type spares the optimizer's loop a change of type, and some
+            # optimizers need an axis.
             real = jnp.nan_to_num(leaf, posinf=_far(leaf), neginf=-_far(leaf))
-            return jnp.asarray(real, real.dtype)
+            return jnp.atleast_1d(jnp.asarray(real, real.dtype))
 
         pairs = zip(self.leaves, self.domains, strict=True)
         reals = [encode(leaf, each) for leaf, each in pairs if each not in (Domain.FIXED, *_LEAST)]
@@ -99,7 +100,7 @@ class Parameters(eqx.Module):
                 return leaf
             if domain in _LEAST:
                 return next_number()
-            real = next_real()
+            real = next_real().reshape(jnp.shape(leaf))
             if domain is Domain.REAL:
                 return real
             if not real.ndim:
@@ -151,6 +152,8 @@ def _with_domains(node: PyTree, domain: Domain) -> tuple[PyTree, list[Domain]]:
 # show; these three spans of its logarithm; and its neighbours. Each has `_SCAN` points a side.
 _SPANS = 3.0, 0.4, 0.05
 _SCAN = 16
+# Enough values of a random objective to know their mean's standard error to an eighth.
+_FRESH_DRAWS = 32
 
 
 class Landscape(eqx.Module):
@@ -199,7 +202,18 @@ class Landscape(eqx.Module):
         loss = (weights * jnp.where(known, losses, highest + abs(highest))).sum()
         return jnp.where(known[weights.argmax()], loss, jnp.nan)
 
-    def settle(self, point: Coordinates, key: Array) -> tuple[Int[Array, " k"], Array]:
+    def conclude(self, point: Coordinates, key: Array) -> tuple[Int[Array, " k"], Array, Array]:
+        """The best integers near the point, the objective there, and its standard error."""
+        if not self.random:
+            numbers, loss = self._settle(point, key)
+            return numbers, loss, jnp.zeros_like(loss)
+        # The value by which the integers were chosen is the least of many, and so too low.
+        keys = jax.random.split(key, 1 + _FRESH_DRAWS)
+        numbers, _ = self._settle(point, keys[0])
+        losses = lax.map(lambda fresh: self.at(point.reals, numbers, fresh), keys[1:])
+        return numbers, losses.mean(), losses.std(ddof=1) / _FRESH_DRAWS**0.5
+
+    def _settle(self, point: Coordinates, key: Array) -> tuple[Int[Array, " k"], Array]:
         """The best integers near the point, and the objective there."""
         parameters, count = self.parameters, len(point.integers)
         if not count:

@@ -29,8 +29,9 @@ class Tuned(eqx.Module):
 
     Attributes:
         design: shaped like the one given.
-        loss: the objective there.
+        loss: the objective there. For a random one, its mean over 32 fresh keys.
         history: the objective at each iteration, with a column for each start if there are several.
+        standard_error: the Monte Carlo error of `loss`, which is zero for an exact objective.
 
     Examples:
         >>> from jaxtemporal import designs, models, objectives
@@ -43,6 +44,7 @@ class Tuned(eqx.Module):
     design: PyTree
     loss: Float[Array, ""]
     history: Float[Array, "iterations *starts"]
+    standard_error: Float[Array, ""]
 
     def __repr__(self) -> str:
         parts = self.design if isinstance(self.design, tuple | list) else [self.design]
@@ -52,7 +54,10 @@ class Tuned(eqx.Module):
             if eqx.is_array_like(leaf)
         ]
         began = format_numbers(np.ravel(self.history)[0])
-        loss = f"{format_numbers(self.loss)}, from {began} in {len(self.history):,} iterations"
+        error = f" (standard error {self.standard_error:.2g})" if self.standard_error else ""
+        loss = (
+            f"{format_numbers(self.loss)}{error}, from {began} in {len(self.history):,} iterations"
+        )
         names = " with ".join(type(part).__name__ for part in parts)
         return f"Tuned {names}\n{format_table([*rows, ('', 'loss', loss)], text_columns=3)}"
 
@@ -77,7 +82,8 @@ def tune(
             number. See `jaxtemporal.objectives` for ready ones.
         design: where to start: a design, or a pair (design, estimator) to tune a burn-in too. Each
             says what may be tuned in its `tunable_fields`.
-        optimizer: any of optax's, such as `optax.adam(0.1)` or `optax.lbfgs()`.
+        optimizer: one of optax's, such as `optax.adam(0.1)` or `optax.lbfgs()`. It may ask for
+            `value`, `grad`, `value_fn`, `obj_fn` or `grad_fn`, but not for a gradient by example.
         key: for a random objective, and for several starts.
         starts: the design given, and others scattered around it.
         iterations: how many to take. By default it stops when nothing improves, or after 10,000;
@@ -89,6 +95,7 @@ def tune(
 
     Raises:
         ValueError: if the objective or its gradient is not finite, or the gradient is always zero.
+        TypeError: if the optimizer needs more than that, as `optax.contrib.dpsgd` does.
 
     Examples:
         >>> from jaxtemporal import designs, models, objectives
@@ -144,10 +151,10 @@ def tune(
                 break
 
     best = jax.tree.map(lambda leaf: leaf[records[-1].argmin()], searches.best)
-    numbers, least = run(Landscape.settle, landscape, best, final_draw)
+    numbers, least, error = run(Landscape.conclude, landscape, best, final_draw)
     history = np.concatenate(losses)
     tuned = landscape.parameters.design(best.reals, numbers.tolist())
-    return Tuned(tuned, least, jax.device_put(history if starts > 1 else history[:, 0]))
+    return Tuned(tuned, least, jax.device_put(history if starts > 1 else history[:, 0]), error)
 
 
 def _has_stalled(records: list[np.ndarray]) -> bool:

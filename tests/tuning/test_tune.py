@@ -30,6 +30,38 @@ def test_an_optimizer_with_a_line_search_on_a_users_objective(float32):
     assert_allclose(tuned.design.probability, 0.9, atol=2e-3)
 
 
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.contrib.sophia(0.02),
+        optax.contrib.sam(ADAM, optax.sgd(1e-4), opaque_mode=True),
+        optax.sm3(0.1),
+    ],
+)
+def test_optimizers_that_need_more_than_a_gradient(optimizer):
+    tuned = jt.tune(lambda d: (d.probability - 0.9) ** 2 + 1, designs.Bernoulli(), optimizer)
+    assert_allclose(tuned.design.probability, 0.9, atol=5e-3)
+    assert tuned.standard_error == 0
+
+
+@pytest.mark.slow
+def test_a_second_order_optimizer_reaches_the_least_variance():
+    model = models.queue(5)
+    tuned = jt.tune(objectives.variance(model), coin(model), optax.contrib.sophia(0.02))
+    assert_allclose(tuned.loss, jt.optimal_design(model).variance, rtol=1e-3)
+
+
+def test_a_random_loss_is_not_the_least_of_the_values_seen():
+    def noisy(design, key):
+        noise = jax.random.normal(jax.random.fold_in(key, design.window))
+        return 10 + jnp.log(design.window.astype(float) / 50) ** 2 + noise
+
+    tuned = jt.tune(noisy, designs.Switchback(50, "alternating"), ADAM, KEY, iterations=25)
+    assert abs(tuned.loss - 10 - np.log(tuned.design.window / 50) ** 2) < 4.5 / 32**0.5
+    assert_allclose(tuned.standard_error, 1 / 32**0.5, rtol=4.5 / 62**0.5)
+    assert "standard error" in str(tuned)
+
+
 class Inheriting(designs.Markov):
     pass
 
@@ -129,6 +161,9 @@ def test_faults_are_named():
         tune(lambda design: jnp.ones(2) * design.probability)
     with pytest.raises(TypeError, match="Oracle is not differentiable"):
         tune(objectives.variance(dense_model()), designs.Oracle())
+    with pytest.raises(TypeError, match="cannot drive this optimizer"):
+        private = optax.contrib.dpsgd(0.1, 1.0, 1.0, 0)
+        jt.tune(lambda design: design.probability, designs.Bernoulli(), private)
     with pytest.raises(ValueError, match="random objective needs a key"):
         tune(objectives.simulated_mse(dense_model()))
     with pytest.raises(TypeError, match="HorvitzThompson, which reads the chances"):
