@@ -1,6 +1,8 @@
 import csv
+import errno
 import inspect
 import json
+import os
 import re
 import subprocess
 import sys
@@ -87,6 +89,19 @@ def test_an_experiment_from_start_to_estimate(tmp_path, capsys):
     assert (estimate["steps"], estimate["lower"]) == (1, None)
     experiment = jt.Experiment.load(tmp_path / "live.npz")
     assert experiment.pending is None and experiment.probabilities[1, 0] == pytest.approx(0.2)
+
+
+def test_a_full_disk_names_the_file_and_leaves_it_as_it_was(tmp_path, capsys, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    file = tmp_path / "live.npz"
+    assert main(["experiment", "start", str(file), "--states", "10", "--seed", "1"]) == 0
+    before = file.read_bytes()
+    monkeypatch.setattr(os, "fsync", full)
+    assert main(["experiment", "assign", str(file), "3"]) == 1
+    assert capsys.readouterr().err.endswith(f"{os.strerror(errno.ENOSPC)}: {str(file)!r}\n")
+    assert file.read_bytes() == before and not list(tmp_path.glob("*.draft"))
 
 
 @pytest.mark.parametrize("command", [[], ["analyze"], ["compare"], ["experiment", "start"]])

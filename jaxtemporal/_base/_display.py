@@ -2,6 +2,7 @@
 
 import dataclasses
 import html
+import re
 from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
@@ -15,11 +16,19 @@ from ._status import Status
 
 # About as many numbers as fit on a line.
 _LONGEST_LIST = 8
+# What a terminal obeys or XML forbids: controls, line breaks, overrides of the text's direction,
+# surrogates and noncharacters.
+_NOT_TEXT = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def as_text(label: object) -> str:
+    """A label that is safe to show: each control character is spelled out, as `repr` would."""
+    return _NOT_TEXT.sub(lambda found: ascii(found[0])[1:-1], str(label))
 
 
 def format_table(rows: Iterable[Sequence[str]], text_columns: int = 1) -> str:
     """Align the cells: the first `text_columns` to the left, the others to the right."""
-    rows = list(rows)
+    rows = [list(map(as_text, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join(
@@ -36,7 +45,7 @@ def html_table(rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
     def line(tag: str, cells: Sequence[str]) -> str:
         sides = ("left" if at < text_columns else "right" for at in range(len(cells)))
         return "".join(
-            f'<{tag} style="text-align:{side}">{html.escape(cell)}</{tag}>'
+            f'<{tag} style="text-align:{side}">{html.escape(as_text(cell))}</{tag}>'
             for cell, side in zip(cells, sides, strict=True)
         )
 

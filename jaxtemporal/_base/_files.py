@@ -45,13 +45,21 @@ def unpack(
 def replace_whole(file: Path, content: bytes) -> None:
     """Write a file so that a kill or a power cut leaves either its old content or the new."""
     draft = file.with_name(file.name + ".draft")
-    with draft.open("wb") as stream:
-        if file.exists():
-            shutil.copymode(file, draft)
-        stream.write(content)
-        stream.flush()
-        os.fsync(stream.fileno())
-    draft.replace(file)
+    try:
+        with draft.open("wb") as stream:
+            if file.exists():
+                shutil.copymode(file, draft)
+            stream.write(content)
+            stream.flush()
+            os.fsync(stream.fileno())
+        draft.replace(file)
+    except BaseException as error:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        if isinstance(error, OSError):
+            # A failed write names no file, and a failed open names the draft.
+            raise OSError(error.errno, error.strerror or str(error), str(file)) from error
+        raise
     # The new name is durable only once its folder is. Not every system can sync a folder.
     with contextlib.suppress(OSError):
         folder = os.open(file.parent, os.O_RDONLY)

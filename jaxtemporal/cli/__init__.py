@@ -4,8 +4,10 @@ import sys
 from collections.abc import Sequence
 
 from ._arguments import parse
+from ._streams import tolerant_streams
 
 
+@tolerant_streams()
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     options = parse(arguments)
@@ -18,7 +20,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with jax.enable_x64(True):
             getattr(_commands, options.run)(options)
     except (ValueError, MemoryError, OSError) as error:
-        print(f"jaxtemporal: error: {error}", file=sys.stderr)
+        from .._base import as_text
+
+        print(f"jaxtemporal: error: {as_text(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130  # What a shell reports after Ctrl-C.

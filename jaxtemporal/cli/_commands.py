@@ -5,11 +5,13 @@ All that a subcommand needs is reached through `jt`, which loads it on first use
 """
 
 import ast
+import contextlib
 import dataclasses
 import inspect
+import io
 import json
 from argparse import Namespace
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,7 @@ from tqdm import tqdm
 import jaxtemporal as jt
 
 from .. import plots
-from .._base import as_count, as_seed, replace_whole
+from .._base import as_count, as_seed, as_text, replace_whole
 from ._arguments import LIMITS, LOG_OPTIONS, MODELS
 
 # Logs. Each option is the Python argument of its name.
@@ -28,12 +30,12 @@ from ._arguments import LIMITS, LOG_OPTIONS, MODELS
 
 def analyze(options: Namespace) -> None:
     _check_outputs(options, output=(".html", ".json", ".csv"))
-    _show(jt.analyze(options.log, metric=_metrics(options), **_arguments(options)), options)
+    _deliver(jt.analyze(options.log, metric=_metrics(options), **_arguments(options)), options)
 
 
 def aa_test(options: Namespace) -> None:
     _check_outputs(options, output=(".json", ".csv"))
-    _show(jt.aa_test(options.log, metric=_metrics(options), **_arguments(options)), options)
+    _deliver(jt.aa_test(options.log, metric=_metrics(options), **_arguments(options)), options)
 
 
 def plan(options: Namespace) -> None:
@@ -44,12 +46,13 @@ def plan(options: Namespace) -> None:
     if others:
         raise ValueError("A plan is for one metric.")
     result = jt.plan(options.log, metric=metric, **_arguments(options))
-    _show(result, options)
-    if options.probabilities:
-        replace_whole(options.probabilities, _csv(result.probabilities()))
-    if options.schedule:
-        rows = result.schedule(window=options.schedule_window, start=options.start)
-        replace_whole(options.schedule, _csv(rows))
+    with _printed_after(result.to_json() if options.json else result):
+        _write_output(result, options.output)
+        if options.probabilities:
+            replace_whole(options.probabilities, _csv(result.probabilities()))
+        if options.schedule:
+            rows = result.schedule(window=options.schedule_window, start=options.start)
+            replace_whole(options.schedule, _csv(rows))
 
 
 def _metrics(options: Namespace) -> "list[str | jt.Ratio]":
@@ -78,16 +81,20 @@ def _bins(words: list[str]) -> int | list[float] | dict[str, int | list[float]]:
     return parse(",".join(words))
 
 
-def _show(result: Any, options: Namespace) -> None:
-    print(result.to_json() if options.json else result)
-    if options.output is None:
+def _deliver(result: Any, options: Namespace) -> None:
+    with _printed_after(result.to_json() if options.json else result):
+        _write_output(result, options.output)
+
+
+def _write_output(result: Any, file: Path | None) -> None:
+    if file is None:
         return
-    if (suffix := options.output.suffix.lower()) == ".csv":
-        replace_whole(options.output, _csv(result.table()))
+    if (suffix := file.suffix.lower()) == ".csv":
+        replace_whole(file, _csv(result.table()))
     elif suffix == ".json":
-        replace_whole(options.output, result.to_json().encode())
+        replace_whole(file, result.to_json().encode())
     else:
-        replace_whole(options.output, plots.report(result).encode())
+        replace_whole(file, plots.report(result).encode())
 
 
 # Comparing designs.
@@ -105,12 +112,14 @@ def compare(options: Namespace) -> None:
         result = jt.compare(
             key, model, candidates, steps=steps, replications=replications, progress=bar.update
         )
-    print(f"{options.model}: {model.num_arms} arms, {model.num_states} states, seed {options.seed}")
-    print(result)
-    if options.table:
-        options.table.write_bytes(_csv(result.table()))
-    if options.plot:
-        plots.comparison(result).savefig(options.plot, dpi=150)
+    size = f"{model.num_arms} arms, {model.num_states} states"
+    with _printed_after(f"{as_text(options.model)}: {size}, seed {options.seed}\n{result}"):
+        if options.table:
+            replace_whole(options.table, _csv(result.table()))
+        if options.plot:
+            image = io.BytesIO()
+            plots.comparison(result).savefig(image, format=options.plot.suffix[1:].lower(), dpi=150)
+            replace_whole(options.plot, image.getvalue())
 
 
 def _read_model(name: str, parameters: list[str]) -> jt.Model:
@@ -151,7 +160,7 @@ def assign(options: Namespace) -> None:
     arm = experiment.assign(_state(experiment, options.state))
     # Saved first, so that an arm is never printed unless the file holds it.
     experiment.save(options.file)
-    print(arm)
+    print(as_text(arm))
 
 
 def record(options: Namespace) -> None:
@@ -219,6 +228,15 @@ def _check_outputs(options: Namespace, **suffixes: tuple[str, ...]) -> None:
             if linked or file.resolve() == other.resolve():
                 raise ValueError(f"--{name} would overwrite {str(other)!r}. Choose another name.")
         taken.append(file)
+
+
+@contextlib.contextmanager
+def _printed_after(result: object) -> Iterator[None]:
+    """Files are written first, whatever becomes of the terminal. If one fails, the result shows."""
+    try:
+        yield
+    finally:
+        print(result)
 
 
 def _csv(rows: list[dict[str, Any]]) -> bytes:

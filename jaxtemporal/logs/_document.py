@@ -15,7 +15,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from .._base import format_table, html_table
+from .._base import as_text, format_table, html_table
 from ._log import Log
 
 Row = dict[str, Any]
@@ -85,7 +85,7 @@ class Document(abc.ABC):
         return json.dumps(_finite(content), indent=2, allow_nan=False)
 
     def __repr__(self) -> str:
-        return "".join(map(_as_text, self.parts())).strip()
+        return "".join(map(_for_terminal, self.parts())).strip()
 
     def _repr_html_(self) -> str:
         return as_html(self.parts())
@@ -125,18 +125,19 @@ def describe_log(log: Log) -> list[str]:
     return [f"{read}.", *[f"Dropped {dropped}."] * bool(dropped), *log.notes]
 
 
-def _as_text(part: Passage) -> str:
+def _for_terminal(part: Passage) -> str:
     if isinstance(part, Cells):
         return f"{format_table(*part)}\n\n"
+    text = as_text(part)
     if isinstance(part, Heading):
-        return f"{part}\n{'-' * len(part)}\n"
-    return f"{textwrap.fill(part, 100)}\n\n"
+        return f"{text}\n{'-' * len(text)}\n"
+    return f"{textwrap.fill(text, 100)}\n\n"
 
 
 def _as_html(part: Passage) -> str:
     if not isinstance(part, Cells):
         form = {Heading: "<h2>{}</h2>", Lead: "<p><b>{}</b></p>"}.get(type(part), "<p>{}</p>")
-        return form.format(html.escape(part))
+        return form.format(html.escape(as_text(part)))
     return html_table(*part)
 
 

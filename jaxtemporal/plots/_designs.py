@@ -4,6 +4,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from .._base import as_text
 from ..optimal import Frontier, OptimalDesign
 from ..sweeps import Comparison
 from ._style import finish, label_rows, probability_by_state
@@ -69,7 +70,8 @@ def estimates(axes: Axes, result: Comparison, arm: int = 1) -> None:
             place = axes.get_yaxis_transform()
             axes.text(x, row, text, transform=place, ha=side, va="center", color="C0")
     axes.axvline(0, color="C3", linewidth=1, label=f"true effect, {truth:.4g}")
-    labels = [f"{name}\nRMSE {error:#.3g}" for name, error in zip(result.runs, rmse, strict=True)]
+    names = map(as_text, result.runs)
+    labels = [f"{name}\nRMSE {error:#.3g}" for name, error in zip(names, rmse, strict=True)]
     label_rows(axes, labels)
     axes.set_xlabel(f"error for arm {arm}: middle 50% and 95% of runs")
     finish(axes, f"Errors after {result.steps:,} steps")

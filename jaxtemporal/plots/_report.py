@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from .._base import as_text
 from ..logs import Analysis, Cells, Diagnosis, Heading, Row, as_html
 from ._style import finish, label_rows
 
@@ -105,7 +106,7 @@ def _states(figure: Figure, diagnosis: Diagnosis, result: Analysis) -> None:
 
 
 def _short(name: str) -> str:
-    return name[:27] + "…" * (len(name) > 27)
+    return as_text(name[:27]) + "…" * (len(name) > 27)
 
 
 def _image(figure: Figure, description: str) -> str:

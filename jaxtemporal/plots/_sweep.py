@@ -8,6 +8,7 @@ from matplotlib.ticker import EngFormatter, NullFormatter
 from matplotlib.typing import ColorType
 from scipy.stats import norm
 
+from .._base import as_text
 from ..sweeps import NAMES, Table
 from ._style import finish, probability_by_state
 
@@ -108,11 +109,12 @@ def distribution(axes: Axes, table: Table, arm: int = 1) -> None:
     rows = table.where(arm=arm, steps=table["steps"].max())
     rmse = np.nan_to_num(rows["rmse"], nan=np.inf)
     unreliable = rows["failed"] + rows["unbounded"] > 0.05 * rows["replications"]
+    unreliable |= np.isnan(rows["coverage"])
     index = np.lexsort((rmse, unreliable))[0]
     row, estimates = rows[index], rows.samples[index].estimates
     estimates = estimates[np.isfinite(estimates)].astype(float)
     if estimates.size:
-        label = f"{row['design']}, {row['estimator']}"
+        label = as_text(f"{row['design']}, {row['estimator']}")
         axes.hist(estimates, "sqrt", density=True, color="0.8", label=label)
     if row["claimed_sd"] > 0:
         grid = row["effect"] + row["claimed_sd"] * np.linspace(-4, 4, 161)
@@ -151,7 +153,7 @@ def sweep(table: Table, arm: int = 1) -> Figure:
     figure = Figure(figsize=(14, (4 + 0.22 * lines) * len(models)), layout="constrained")
     for model, part in zip(models, figure.subfigures(len(models), squeeze=False).flat, strict=True):
         if len(models) > 1:
-            part.suptitle(f"model: {model}", fontweight="bold", parse_math=False)
+            part.suptitle(f"model: {as_text(model)}", fontweight="bold", parse_math=False)
         panels = error_by_horizon, assignment, distribution
         for draw, axes in zip(panels, part.subplots(1, 3), strict=True):
             draw(axes, table.where(model=model), arm)
@@ -163,7 +165,7 @@ def _series(table: Table, names: tuple[str, ...]) -> dict[str, list[int]]:
     telling = [name for name in names if len(set(table[name])) > 1] or ["design"]
     series: dict[str, list[int]] = {}
     for index, row in enumerate(table):
-        series.setdefault(", ".join(str(row[name]) for name in telling), []).append(index)
+        series.setdefault(", ".join(as_text(row[name]) for name in telling), []).append(index)
     return series
 
 

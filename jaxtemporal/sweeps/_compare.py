@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._base import as_count, format_numbers, format_table
+from .._base import as_count, as_text, format_numbers, format_table
 from ..designs import (
     Bernoulli,
     Design,
@@ -154,7 +154,7 @@ class Comparison:
         """
         # V* may be zero, so the candidates are ranked by their plain MSE.
         ranked = sorted(
-            (row["relative_mse"], row["relative_mse_error"], row["design"])
+            (row["relative_mse"], row["relative_mse_error"], as_text(row["design"]))
             for row in self._rows(least_mse=1)
             if row["arm"] == 1 and row["failed"] <= _MOST_FAILURES * row["replications"]
         )

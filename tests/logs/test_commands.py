@@ -1,6 +1,12 @@
+import base64
 import csv
 import html.parser
+import io
 import json
+import os
+import re
+import sys
+from xml.etree import ElementTree
 
 import pandas as pd
 import pytest
@@ -37,6 +43,30 @@ def test_names_stay_text(tmp_path):
     assert [each[:10] for each in sources if each] == ["data:image"] * 2
     with (tmp_path / "table.csv").open(encoding="utf-8") as stream:
         assert {row["arm"] for row in csv.DictReader(stream)} == {f"'{arm}"}
+
+
+def analyze_arm_named(name, folder):
+    pd.read_csv(LOG).replace({"discount": name}).to_csv(log := folder / "log.csv", index=False)
+    options = ["--arm", "arm", "--state", "idle", "--output", str(folder / "report.html")]
+    assert main(["analyze", str(log), *COLUMNS, *options]) == 0
+    return (folder / "report.html").read_text("utf-8")
+
+
+def test_control_characters_and_a_narrow_encoding_are_spelled_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed := io.BytesIO(), "cp1252"))
+    page = analyze_arm_named("zniżka\x1b[2J\x07", tmp_path)
+    assert rb"zni\u017cka\x1b[2J\x07" in printed.getvalue() and b"\x1b" not in printed.getvalue()
+    assert r"zniżka\x1b[2J\x07" in page and "\x1b" not in page
+    for image in re.findall(r'base64,([^"]+)', page):
+        ElementTree.fromstring(base64.b64decode(image))
+
+
+def test_a_closed_pipe_loses_no_file(tmp_path, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as pipe:
+        monkeypatch.setattr(sys, "stdout", pipe)
+        assert analyze_arm_named("discount", tmp_path).endswith("</html>\n")
 
 
 def test_plan_exports_and_aa_test_replays(tmp_path, capsys):
