@@ -12,6 +12,8 @@ from ..markov import System, check_distributions
 from ..optimal import as_policy
 from ._contract import Design
 
+_BY_ARM = "A coin with a probability for each arm."
+
 
 class Bernoulli(Design):
     """Draw the arm afresh at every step, whatever the state.
@@ -30,6 +32,21 @@ class Bernoulli(Design):
 
     def __init__(self, probability: npt.ArrayLike | None = None) -> None:
         self.probability = None if probability is None else _as_probability(probability)
+
+    def __check_init__(self) -> None:
+        # A probability for each arm has the leaves of a stack of coins. Only the tree's structure
+        # can tell them apart, and a new field would change saved sweeps' fingerprints. Equinox also
+        # keeps an instance's own docstring in the structure.
+        if getattr(self.probability, "ndim", 0):
+            object.__setattr__(self, "__doc__", _BY_ARM)
+
+    @property
+    def stack_shape(self) -> tuple[int, ...] | None:
+        """The leading axes that `jax.vmap` has added, or None if there is no array to show them."""
+        if self.probability is None:
+            return None
+        shape = jnp.shape(self.probability)
+        return shape[:-1] if self.__doc__ == _BY_ARM else shape
 
     def init(self, model: System, steps: ArrayLike) -> Float[Array, "A S"]:
         arms = model.num_arms

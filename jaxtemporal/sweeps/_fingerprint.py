@@ -75,8 +75,8 @@ def _label_and_children(value: object) -> tuple[object, Iterable[object]]:
         case ModuleType():
             return value.__name__, ()
         case type():
-            return value.__name__, [_members(kind) for kind in value.__mro__ if _is_users(kind)]
-        case FunctionType(__code__=code) if _is_users(value):
+            return value.__name__, [_members(kind) for kind in value.__mro__ if is_users(kind)]
+        case FunctionType(__code__=code) if is_users(value):
             cells = [cell.cell_contents for cell in value.__closure__ or ()]
             named = _globals_named(code, value.__globals__)
             return "function", (code, value.__defaults__, value.__kwdefaults__, cells, named)
@@ -92,7 +92,7 @@ def _label_and_children(value: object) -> tuple[object, Iterable[object]]:
     # `jit` and the like keep a function as `__wrapped__`, and Equinox keeps a method as `method`.
     if wrapped := getattr(value, "__wrapped__", None) or getattr(value, "method", None):
         return "wrapper", [wrapped]
-    if _is_users(type(value)) and hasattr(value, "__dict__"):
+    if is_users(type(value)) and hasattr(value, "__dict__"):
         return "object", (type(value), vars(value))
     # A library's function or object. Its address differs in each process.
     return re.sub(r" at 0x\w+", "", repr(value)), ()
@@ -106,10 +106,10 @@ def _matters(field: dataclasses.Field, owner: object) -> bool:
     """
     value = getattr(owner, field.name)
     unused = value is field.default is None or type(value) is Pattern
-    return _is_users(type(owner)) or not (unused or field.name.startswith("_"))
+    return is_users(type(owner)) or not (unused or field.name.startswith("_"))
 
 
-def _is_users(thing: type | FunctionType | ModuleType) -> bool:
+def is_users(thing: type | FunctionType | ModuleType) -> bool:
     module = thing.__name__ if isinstance(thing, ModuleType) else thing.__module__ or ""
     package = module.partition(".")[0]
     return package not in _LIBRARIES and package not in sys.stdlib_module_names
@@ -123,7 +123,7 @@ def _members(kind: type) -> dict[str, object]:
 def _globals_named(code: CodeType, namespace: dict[str, object]) -> list[object]:
     """The globals that code and its inner functions name, also by way of the user's modules."""
     named = [namespace[name] for name in code.co_names if name in namespace]
-    for module in [each for each in named if isinstance(each, ModuleType) and _is_users(each)]:
+    for module in [each for each in named if isinstance(each, ModuleType) and is_users(each)]:
         named += [vars(module)[name] for name in code.co_names if name in vars(module)]
     inner = (each for each in code.co_consts if isinstance(each, CodeType))
     return named + [_globals_named(each, namespace) for each in inner]

@@ -31,8 +31,8 @@ from ..simulation import Outcome, Runs, simulated_effect
 Row = dict[str, Any]
 
 # The next three constants give the shapes in saved files, and so cannot change.
-# What is summed. "loss" is the squared error over all effects, "bounded" counts finite intervals,
-# and "claimed" is the standard error that the estimator reported.
+# What is summed. "loss" is the squared error over all effects, "bounded" counts the intervals that
+# are not infinite, and "claimed" is the standard error that the estimator reported.
 _TERMS = (
     "runs", "error", "error²", "error³", "error⁴", "loss", "loss²",
     "covered", "rejected", "bounded", "width", "width²", "claimed", "claimed²",
@@ -102,11 +102,14 @@ class Scores(NamedTuple):
             origin = np.where(self.sums[..., 0] > 0, self.origin, first)
             moved = np.where(succeeded, error - origin[..., None], 0)
             squared, loss = moved * moved, (error * error).sum(axis=-2, keepdims=True)
-            bounded = np.isfinite(upper - lower)
+            bounded = succeeded & ~np.isinf(upper - lower)
+            # An interval with a NaN end neither covers nor misses, so it makes those scores NaN.
+            unknown = np.where(bounded & np.isnan(upper - lower), np.nan, 0)
             width, claimed = np.where(bounded, upper - lower, 0), np.where(bounded, claimed, 0)
             terms = (
                 succeeded, moved, squared, squared * moved, squared * squared, loss, loss * loss,
-                (lower <= truth) & (truth <= upper), (lower > 0) | (upper < 0),
+                unknown + ((lower <= truth) & (truth <= upper)),
+                unknown + ((lower > 0) | (upper < 0)),
                 bounded, width, width * width, claimed, claimed * claimed,
             )  # fmt: skip
             sums = [_add_in_order(self.sums[..., at], term) for at, term in enumerate(terms)]

@@ -7,11 +7,11 @@ is added to a record of scores, and the records become the rows of a table.
 
 import collections
 import dataclasses
+import functools
 import inspect
 import math
-import operator
 import os
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
@@ -31,6 +31,7 @@ from ..simulation import PlannedDesign, as_law, can_checkpoint, check_key, make_
 from ._fingerprint import fingerprint
 from ._running import Folder, Simulation, check_processes_agree, run_in_chunks
 from ._scores import MOST_KEPT, Record, Row, Truth, find_truth
+from ._stacks import members, unstacked
 from ._table import NAMES, Sample, Table
 
 Item = TypeVar("Item")
@@ -67,8 +68,9 @@ def sweep(
         key: a JAX random key.
         models: one model or simulator, a list, a stack made by `jax.vmap`, or a dict. A dict's keys
             are the names in the table. Otherwise models are numbered.
-        designs: one design, a list or a dict. Without a dict, each is named after its arguments.
-        estimators: one estimator, a list or a dict; `MLE()` by default.
+        designs: one design, a list, a stack or a dict. Without a dict, each is named after its
+            arguments. A stack within a list or a dict counts as several too.
+        estimators: the same for estimators; `MLE()` by default.
         steps: one horizon, or several, which are rounded to whole numbers.
         replications: the number of runs behind each row.
         start: the first state or its distribution, as in `simulate`.
@@ -96,15 +98,19 @@ def sweep(
         SampleAverage() 3.7
     """
     check_key(key)
-    models, designs = _named(models, System, "models"), _named(designs, Design, "designs")
-    estimators = _named(MLE() if estimators is None else estimators, Estimator, "estimators")
+    horizons, replications = _as_horizons(steps), as_count(replications, "replications")
+    if isinstance(models, System) and models.stack_shape:
+        models = members(models, models.stack_shape)
+    models = _named(models, System, "models")
+    split = functools.partial(unstacked, system=next(iter(models.values())), steps=horizons[-1])
+    designs = _named(designs, Design, "designs", split)
+    estimators = _named(MLE() if estimators is None else estimators, Estimator, "estimators", split)
     axes = {"models": models, "designs": designs, "estimators": estimators}
     listed = {plural: list(axis.values()) for plural, axis in axes.items()}
     if not is_eager(key, listed):
         raise ValueError("sweep cannot run under jit, vmap or grad. Use simulate there.")
     for estimator in estimators.values():
         check_estimator(estimator)
-    horizons, replications = _as_horizons(steps), as_count(replications, "replications")
     _check_size(len(models) * len(designs) * len(estimators) * len(horizons), replications)
     simulations = plan_simulations(models, designs, horizons, start)
     records = [
@@ -144,22 +150,31 @@ def sweep(
     return _tabulate(simulations, records, truths, list(estimators))
 
 
-def _named(things: Any, kind: type, plural: str) -> dict[Hashable, Any]:
-    """One thing, several, or a dict of them, as a dict. A stack of models counts as several."""
-    if isinstance(things, System) and (stack := things.stack_shape):
-        things = [jax.tree.map(operator.itemgetter(at), things) for at in np.ndindex(stack)]
-    if not isinstance(things, Mapping):
-        several = isinstance(things, Iterable) and not isinstance(things, kind | str)
-        listed = list(things) if several else [things]
-        names = range(len(listed)) if kind is System else _unique_names(listed)
-        things = dict(zip(names, listed, strict=True))
-    if not things:
-        raise ValueError(f"A sweep needs at least one of its {plural}.")
-    for thing in things.values():
+def _named(
+    things: Any, kind: type, plural: str, split: Callable[[Any], list] = lambda thing: [thing]
+) -> dict[Hashable, Any]:
+    """One thing, several, or a dict of them, as a dict. `split` gives the members of a stack."""
+
+    def checked(thing: object) -> list:
         if not isinstance(thing, kind):
             name = "Model or Simulator" if kind is System else kind.__name__
             raise TypeError(f"{plural} must be {name} objects, but one is {thing!r}.")
-    return dict(things)
+        return split(thing)
+
+    named: dict[Hashable, Any] = {}
+    if isinstance(things, Mapping):
+        for key, thing in things.items():
+            listed = checked(thing)
+            keys = [key] if len(listed) == 1 else [f"{key}: {x}" for x in _unique_names(listed)]
+            named.update(zip(keys, listed, strict=True))
+    else:
+        several = isinstance(things, Iterable) and not isinstance(things, kind | str)
+        listed = [each for thing in (things if several else [things]) for each in checked(thing)]
+        names = range(len(listed)) if kind is System else _unique_names(listed)
+        named.update(zip(names, listed, strict=True))
+    if not named:
+        raise ValueError(f"A sweep needs at least one of its {plural}.")
+    return named
 
 
 def _unique_names(things: list[object]) -> Iterator[str]:

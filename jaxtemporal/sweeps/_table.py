@@ -60,7 +60,8 @@ class Table(Sequence[Row]):
     - `bias`, `sd`, `rmse`: the mean error, the estimates' spread, and the root mean squared error.
     - `relative_mse`: n·MSE / V*, summed over the effects.
     - `coverage`, `power`: how often the 95% interval held the true effect, and excluded zero.
-    - `width`, `claimed_sd`: the mean width and the mean standard error, where they were finite.
+    - `width`, `claimed_sd`: the mean width and the mean standard error, over bounded intervals.
+      If any run's interval is NaN, so are `coverage`, `power` and `width`.
     - `unbounded`: the runs whose interval was infinite.
     - `failed`, `cause`, `replications`: the runs with no estimate, which the scores leave out,
       their commonest status, and the number of all runs.

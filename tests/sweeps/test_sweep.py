@@ -1,4 +1,5 @@
 import io
+from xml.etree import ElementTree
 
 import jax
 import jax.numpy as jnp
@@ -123,9 +124,23 @@ def test_failed_runs_are_counted_and_spoil_nothing():
     assert mle["failed"] == 0
 
 
+def test_an_interval_of_nan_is_not_scored():
+    estimates = jnp.array([0.5, 1.0, 1.5])
+    for error, expected in (jnp.nan, [np.nan] * 3 + [0]), (jnp.inf, [1, 0, np.nan, 3]):
+        runs = jax.vmap(Estimate.with_interval, (0, None))(estimates, error)
+        row = Scores.empty(1).add(runs, 1.0).columns((0,), 3, 1.0)
+        names = "coverage", "power", "width", "unbounded", "bias", "failed"
+        assert_array_equal([row[name] for name in names], [*expected, 0, 0])
+
+
+def test_a_stack_of_coins_has_a_row_for_each():
+    table = sweep(dense_model(), jax.vmap(Bernoulli)(jnp.array([0.2, 0.8])))
+    assert table == sweep(dense_model(), [Bernoulli(0.2), Bernoulli(0.8)]) and len(table) == 2
+
+
 def test_the_table_and_its_figure():
     designs = [Bernoulli(0.5), Switchback(9, "alternating"), Switchback(9, "alternating")]
-    models = {"<b>$\\x$": dense_model(arms=3), "two arms": dense_model()}
+    models = {"<b>$\\x$": dense_model(arms=3), "two\x1b arms": dense_model()}
     table = sweep(models, designs, steps=[500, 1000], progress=False)
     assert table["design"][:12:4].tolist() == [
         "Bernoulli(probability=0.5)",
@@ -138,7 +153,9 @@ def test_the_table_and_its_figure():
     with pytest.raises(ValueError, match=r"No row has steps=7\. There are 500, 1000"):
         table.where(steps=7)
     figure = plots.sweep(table)
-    figure.savefig(io.BytesIO())
+    figure.savefig(image := io.BytesIO(), format="svg")
+    ElementTree.fromstring(image.getvalue())
+    assert "\x1b" not in repr(table) + table._repr_html_()
     curve = figure.axes[0].containers[0][0].get_ydata()
     assert list(curve) == table.where(arm=1)["rmse"][:2].tolist()
 
