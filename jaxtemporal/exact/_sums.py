@@ -19,6 +19,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .._backend import einsum, matmul
+from ..markov import cleared
 from ..optimal import mixed_chain
 from ._moments import Moments, Window, WindowRow, chained, repeat, take_turns, total_visits
 
@@ -152,4 +153,5 @@ def _one_window(
 
 def _from_start(law: Array, mean: Array, square: Array, charged: Array) -> tuple[Array, Array]:
     mean = matmul(law, mean)
-    return mean + charged, jnp.maximum(matmul(law, square) - mean**2, 0)
+    variance = matmul(law, square) - mean**2
+    return mean + charged, cleared(variance, variance < 0)

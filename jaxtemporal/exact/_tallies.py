@@ -16,8 +16,8 @@ from .._backend import matmul
 from .._base import Status, first_failure, promised, ratio, require
 from ..estimators import Limit, LongRun, TallyEstimator
 from ..inference import LARGE_SAMPLE, Estimate, Influence, estimate_influence
-from ..markov import DENSE, Model, PoissonSolution, Tally, arm_transitions, by_edge, invert
-from ..optimal import markov_occupancy, mixed_chain
+from ..markov import DENSE, Model, PoissonSolution, Tally, arm_transitions, by_edge, invert, kinked
+from ..optimal import feeds_empty_cells, markov_occupancy, mixed_chain
 from ._averages import variance_of_mean
 from ._forms import Allocation, dense_or_refuse, with_last_arm_in_state
 from ._moments import chained, repeat, total_visits
@@ -73,7 +73,8 @@ def tally_limit(
     run = LongRun(model, arms, effect, allocation.policy, kappa)
     if (limit := promised(estimator, "large_sample_limit", run)) is None:
         limit = _by_delta_method(estimator, run, allocation, opening, steps)
-    variance = limit.variance
+    edges = feeds_empty_cells(model, limit.weights, kappa)
+    variance = kinked(limit.variance, model.transitions, edges, forward=0)
     if allocation.window is not None and allocation.order != "alternating":
         variance *= allocation.few_windows(kappa.sum(axis=1), steps)
     limit = limit._replace(variance=variance, status=first_failure(mixes, limit.status))
@@ -85,7 +86,10 @@ def _by_delta_method(
 ) -> Limit:
     model, n = run.model, steps.astype(run.kappa.dtype)
     transitions, noise = arm_transitions(model), by_edge(model, model.reward_variance)
+    # An unseen move has no influence term, so a derivative is taken where each is barely seen.
+    closed = (transitions == 0) & (model.pattern.ahead(run.kappa.sum(axis=0)) > 0)[None]
     counts = n * run.kappa[..., None] * transitions
+    counts += jnp.where(closed & (run.kappa > 0)[..., None], _if_differentiated(counts), 0)
     mean = jnp.where(counts > 0, by_edge(model, model.rewards), 0)
     expected = Tally(counts, mean, counts * noise, model.pattern)
     terms, found = estimate_influence(estimator.finish, expected)
@@ -112,4 +116,18 @@ def _by_delta_method(
         require(differentiable, Status.INVALID_INPUT),
     )
     bias = found.estimate.astype(n.dtype) - run.effect
+    edges = feeds_empty_cells(model, weights, run.kappa)
+    bias, variances = kinked((bias, variances), model.transitions, edges)
     return Limit(bias, variances, weights, status, jnp.where(calibration > 0, calibration, 1))
+
+
+@jax.custom_jvp
+def _if_differentiated(counts: Array) -> Array:
+    """Zeros, which become negligible counts while a derivative is being taken."""
+    return jnp.zeros_like(counts)
+
+
+@_if_differentiated.defjvp
+def _if_differentiated_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    negligible = float(jnp.finfo(primals[0].dtype).eps) ** 2
+    return jnp.full_like(primals[0], negligible), jnp.zeros_like(tangents[0])

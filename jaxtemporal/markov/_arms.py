@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 from .._backend import cell_sums, jit_solver, matmul
 from .._base import Status, first_failure, nan_on_failure, raise_on_failure, ratio
 from ._chain import Chain
+from ._kinks import kinked
 from ._model import Model, check_model
 from ._pattern import Sparse
 from ._poisson import PoissonSolution, each_chain, solve_centred
@@ -16,11 +17,7 @@ from ._validation import normalised
 
 
 def arm_transitions(model: Model) -> Float[Array, "A S D"]:
-    """The transitions with rows scaled to sum to 1, as every solver and the sampler use them.
-
-    The derivative in a transition of zero is held at zero, since raising that transition to ε can
-    move a variance by √ε.
-    """
+    """The transitions with rows scaled to sum to 1, as every solver and the sampler use them."""
     return _normalised_arms(model.transitions)
 
 
@@ -30,10 +27,10 @@ _normalised_arms = jax.custom_jvp(jax.vmap(normalised))
 @_normalised_arms.defjvp
 def _normalised_arms_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     rows, totals = _normalised_arms(*primals), cell_sums(*primals)[..., None]
-    change = jnp.where(rows == 0, 0, tangents[0]) / totals
+    change = tangents[0] / totals
     # A product in place of a broadcast, whose transpose is a sum that XLA does not vectorise.
     growth = matmul(cell_sums(change)[..., None], jnp.ones_like(rows[0, :1]))
-    return rows, jnp.where(rows == 0, 0, change - rows * growth)
+    return rows, change - rows * growth
 
 
 def by_edge(model: Model, values: Array) -> Float[Array, "A S D"]:
@@ -51,13 +48,24 @@ def as_dense(model: Model) -> Model:
     as_matrices = jax.vmap(model.pattern.as_matrix)
     matrices = as_matrices(transitions)
 
+    def by_slot(values: Array) -> Array:
+        return jnp.take_along_axis(values, model.successors[None], axis=2)
+
+    # A move of probability zero keeps its reward, which its derivative needs.
+    closed = by_slot(matrices) == 0
+    weights = jnp.where(closed, 1, transitions)
+
     def mean(values: Array) -> Array:
-        return ratio(as_matrices(transitions * values), matrices)
+        return ratio(as_matrices(weights * values), as_matrices(weights))
 
     rewards, noise = (by_edge(model, each) for each in (model.rewards, model.reward_variance))
     merged = mean(rewards)
-    apart = rewards - jnp.take_along_axis(merged, model.successors[None], axis=2)
-    return Model(matrices, merged, mean(noise + apart**2))
+    apart = rewards - by_slot(merged)
+    spread = mean(noise + apart**2)
+    # If its slots pay differently, the merged reward depends on which of them opens.
+    paid = abs(rewards) + noise
+    differ = abs(apart) + abs(noise - by_slot(mean(noise))) > 4 * jnp.finfo(paid.dtype).eps * paid
+    return Model(matrices, *kinked((merged, spread), transitions, closed & differ))
 
 
 def by_state(transitions: Array, values: Array) -> Float[Array, "A S"]:

@@ -9,6 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
+from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from .._backend import check_memory, row_sums
@@ -28,9 +29,14 @@ _SLOTS_A_STATE = 3
 Namer = Callable[[tuple[int, ...]], str]
 
 
+def cleared(values: Array, rounding: Array) -> Array:
+    """Zero where the values are only rounding error. They keep their derivative there."""
+    return values - lax.stop_gradient(jnp.where(rounding, values, 0))
+
+
 def normalised(rows: Float[Array, "rows n *lanes"]) -> Float[Array, "rows n *lanes"]:
     """Rows of probabilities with their rounding removed. An invalid row turns to NaN."""
-    rows = jnp.where(rows < 0, jnp.where(rows < _LEAST_PROBABILITY, jnp.nan, 0), rows)
+    rows = jnp.where(rows < _LEAST_PROBABILITY, jnp.nan, cleared(rows, rows < 0))
     sums = row_sums(rows)[:, None]
     return rows * jnp.where(abs(sums - 1) <= _SUM_TOLERANCE, 1 / sums, jnp.nan)
 

@@ -39,7 +39,7 @@ from ._control import check_budget, least_loss
 from ._problem import Problem
 from ._sensitivity import differentiable_optimum
 from ._solver import minimise
-from ._variance import sqrt_weights
+from ._variance import counted_variances, sqrt_weights
 
 # A frontier's default number of points, and the most that may be asked for, at a solve each.
 _POINTS, _MOST_POINTS = 12, 10_000
@@ -149,11 +149,9 @@ def solve_design(
         status = first_failure(status, constraint_status(constraints, losses))
 
     end = minimise(lax.stop_gradient(problem), tolerance)
-    shift, variance = differentiable_optimum(problem, end)
-    factor = 1 + shift.cells
-    best = end.point.scaled(jnp.where(end.point.visited, factor, 1))
+    shift, variance = differentiable_optimum(problem, end, counted_variances(arms), unit)
+    best = end.point.scaled(1 + shift.cells)
     kappa, policy = (with_floor(problem.floor, free) for free in (best.kappa, best.policy))
-    variance = variance * unit * unit
     status = first_failure(
         status,
         best.status,

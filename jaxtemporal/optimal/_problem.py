@@ -15,7 +15,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from .._backend import add_up, cell_sums, matmul
 from ..markov import DENSE, Chain, Inverted, Model, Pattern, Sparse, arm_transitions, solve
@@ -230,17 +230,20 @@ class Problem(NamedTuple):
         """
         if self.pattern.is_large:
             return self
-        possible = (self.transitions > 0).any(axis=0)
-
-        def spread(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            reached = carry[0]
-            wider = reached | (reached[:, None] & possible).any(axis=0)
-            return wider, (wider != reached).any()
-
-        known = (self.stationary > 0).any(axis=0)
-        recurrent, _ = lax.while_loop(lambda carry: carry[1], spread, (known, ~known.all()))
+        recurrent = reachable((self.stationary > 0).any(axis=0), (self.transitions > 0).any(axis=0))
         shortcut = jnp.where(recurrent[None, :, None], self.transitions, at_root[None, None])
         return self._replace(transitions=shortcut)
+
+
+def reachable(known: Bool[Array, " S"], possible: Bool[Array, "S S"]) -> Bool[Array, " S"]:
+    """The states that these moves can lead to from the known ones, which are included."""
+
+    def spread(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        reached = carry[0]
+        wider = reached | (reached[:, None] & possible).any(axis=0)
+        return wider, (wider != reached).any()
+
+    return lax.while_loop(lambda carry: carry[1], spread, (known, ~known.all()))[0]
 
 
 def overruns(problem: Problem, kappa: Array) -> tuple[Float[Array, " J"], Float[Array, " J"]]:

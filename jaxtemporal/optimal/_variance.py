@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from .._backend import add_up, is_eager, jit_solver
 from .._base import (
@@ -38,8 +38,10 @@ from ..markov import (
     check_distributions,
     check_model,
     check_one_class,
+    kinked,
     least_occupancy,
     normalised,
+    one_sided,
     recurrent_classes,
     solve,
     solve_arms,
@@ -129,11 +131,15 @@ def markov_occupancy(pattern: Pattern, transitions: Array, policy: Array) -> tup
     return policy * chain.stationary[None], chain.status
 
 
+def counted_variances(arms: PoissonSolution) -> Float[Array, "A S"]:
+    """Each cell's σ². The control enters every effect, so its own counts once for each."""
+    return arms.step_variance.at[0].multiply(len(arms.gain) - 1)
+
+
 def sqrt_weights(arms: PoissonSolution) -> tuple[Float[Array, "A S"], Float[Array, ""]]:
     """Each cell's √w = πσ as a share of the largest, and that largest."""
-    # The control enters every effect, so its σ² counts once for each.
-    variances = arms.step_variance.at[0].multiply(len(arms.gain) - 1)
-    # A weight of zero is held fixed, since its square root has no derivative.
+    variances = counted_variances(arms)
+    # The square root of zero has no derivative, so `_sensitivity.py` treats those cells apart.
     noiseless = variances == 0
     roots = arms.stationary * jnp.where(noiseless, 0, jnp.sqrt(jnp.where(noiseless, 1, variances)))
     unit = jax.lax.stop_gradient(roots.max())
@@ -154,8 +160,36 @@ def variance_terms(roots: Array, kappa: Array, scale: Array | int = 1) -> Float[
 
 def effect_variances(arms: PoissonSolution, kappa: Float[Array, "A S"]) -> Array:
     """Each effect's part of V(κ)."""
-    by_arm = variance_terms(arms.stationary, kappa, arms.step_variance).sum(axis=1)
+    parts = arms.stationary, arms.step_variance, kappa
+    terms = variance_terms(arms.stationary, kappa, arms.step_variance)
+    by_arm = (terms + one_sided(_slopes_at_empty_cells, jnp.stack(parts), parts)[0]).sum(axis=1)
     return against_control(by_arm) + by_arm[0]
+
+
+def _slopes_at_empty_cells(tangents: Array, parts: tuple[Array, Array, Array]) -> Array:
+    """If π and κ both grow from zero in proportion to ε, so does π²σ²/κ."""
+    (law, variance, kappa), (law_slope, variance_slope, kappa_slope) = parts, tangents
+    least = least_occupancy(kappa)
+    slopes = jnp.where(kappa_slope > 0, variance_terms(law_slope, kappa_slope, variance), 0)
+    missed = (law_slope > least) & (variance > 0) & (kappa_slope == 0)
+    missed |= (law > least) & (variance_slope > 0)
+    slopes = jnp.where(_is_empty(law, kappa), jnp.where(missed, jnp.inf, slopes), 0)
+    return jnp.broadcast_to(slopes, tangents.shape)
+
+
+def _is_empty(weights: Array, kappa: Array) -> Array:
+    """The cells with no occupancy, or with no weight and far less occupancy than rounding."""
+    return kappa <= jnp.where(weights == 0, jnp.finfo(kappa.dtype).eps ** 2, 0)
+
+
+def feeds_empty_cells(model: Model, weights: Array, kappa: Array) -> Bool[Array, "A S D"]:
+    """The closed moves whose opening may give weight to a cell that the design never visits."""
+    empty = _is_empty(weights, kappa)
+    # From a state that the design visits, only an arm that it skips can lead to an empty cell.
+    skipped = (empty & ~empty.all(axis=0, keepdims=True)).any(axis=1, keepdims=True)
+    leads_there = ((weights == 0) & (empty | skipped)).astype(kappa.dtype)
+    feeds = empty[..., None] | (jax.vmap(model.pattern.ahead)(leads_there) > 0)
+    return (model.transitions <= 0) & (weights > 0)[..., None] & feeds
 
 
 def reach_status(arms: PoissonSolution, kappa: Array, policy: Array) -> Array:
@@ -197,7 +231,8 @@ def _occupancy(model: Model, policy: Array) -> tuple[Array, Array]:
 def _asymptotic_variance(model: Model, policy: Array) -> tuple[Array, Array]:
     arms, _ = solve_arms(model)
     kappa, reached = _occupancy(model, policy)
-    variance = effect_variances(arms, kappa).sum()
+    edges = feeds_empty_cells(model, arms.stationary, kappa)
+    variance = kinked(effect_variances(arms, kappa).sum(), model.transitions, edges, forward=0)
     status = first_failure(
         *arms.status,
         reached,

@@ -20,6 +20,7 @@ from ..._backend import constant, matmul, one_hot
 from ..._base import Status, ratio, require
 from .._chain import ACCURACY, Chain
 from .._pattern import Sparse
+from .._validation import cleared
 
 # BiCGSTAB's own residual drifts from the true one, so it runs in rounds, each started afresh.
 _MOST_ROUNDS, _STEPS_A_ROUND = 8, 500
@@ -64,7 +65,7 @@ def solve_by_iteration(pattern: Sparse, transitions: Array) -> Iterated:
     """Find the stationary law, and whether A is well enough conditioned to trust."""
     hubs = _hubs(pattern, transitions)
     law = _solve_from_left(pattern, transitions, hubs, hubs)
-    law = jnp.where(law < _resolution(law), 0, law)
+    law = cleared(law, law < _resolution(law))
     operator = _from_right(pattern, lax.stop_gradient(transitions))
 
     def amplify(_: Array, probe: Array) -> Array:
