@@ -1,11 +1,12 @@
 """Work shared among a CPU's cores. XLA runs a loop on one core, so each core gets a thread."""
 
+import contextlib
 import functools
 import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -39,15 +40,13 @@ def fill_on_cores(
     Parts of one size share one compilation, so the last part overlaps the one before it.
     `progress` is told the number of new rows after each part. The result is in NumPy arrays.
     """
-    # These settings are thread-local: a worker would silently fall back to float32.
-    x64, device = jax.enable_x64.value, jax.default_device.value
+    compute = _with_these_settings(compute)
     lock = threading.Lock()
     outputs: list[Tree] = []
 
     def fill(start: int) -> int:
         first = max(min(start, total - size), 0)
-        with jax.enable_x64(x64), jax.default_device(device):
-            part = jax.tree.map(np.asarray, compute(first))
+        part = jax.tree.map(np.asarray, compute(first))
         with lock:
             if not outputs:
                 outputs.append(jax.tree.map(lambda leaf: _aligned(leaf, total), part))
@@ -67,6 +66,21 @@ def fill_on_cores(
         for part in parts:
             part.cancel()
     return outputs[0]
+
+
+def _with_these_settings(compute: Callable[[int], Tree]) -> Callable[[int], Tree]:
+    """Carry JAX's thread-local settings to a worker, which would fall back to float32, say."""
+    # JAX has no public list of them.
+    settings: list[Any] = list(filter(callable, jax.config._value_holders.values()))
+    local = [(each, each.value) for each in settings if each.value is not each.get_global()]
+
+    def call(start: int) -> Tree:
+        with contextlib.ExitStack() as stack:
+            for setting, value in local:
+                stack.enter_context(setting(value))
+            return compute(start)
+
+    return call
 
 
 def _aligned(like: np.ndarray, rows: int) -> np.ndarray:
