@@ -5,8 +5,9 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-import psutil
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from ._memory import free_host_memory
 
 Tree = TypeVar("Tree")
 Devices = tuple[jax.Device, ...]
@@ -41,7 +42,7 @@ def free_memory() -> int:
     stats = local_devices()[0].memory_stats()
     if stats and "bytes_limit" in stats:
         return stats["bytes_limit"] - stats["bytes_in_use"]
-    return psutil.virtual_memory().available
+    return free_host_memory()
 
 
 def check_memory(needed: int, request: str, remedy: str) -> None:
