@@ -1,6 +1,6 @@
-"""The symbolic part of a multifrontal factorisation: the order of the states, and the storage.
+"""The symbolic part of a multifrontal factorisation: the pieces to eliminate, and their storage.
 
-METIS orders the states by nested dissection, which causes little fill. Eliminating a state links
+The states come in an order that causes little fill (`_ordering.py`). Eliminating a state links
 its remaining neighbours, its boundary, whose first member is its parent in the elimination tree.
 Any connected piece of that tree has the boundary of its top state, so the tree can be cut into
 pieces (supernodes) of a few fixed sizes, each of which is eliminated at once.
@@ -21,6 +21,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
+
+from ._ordering import elimination_order
 
 # For each size class, its longest boundary and the most states in one of its pieces.
 _BOUNDARIES = 24, 40, 64, 104, 168, 272, 512, 768, 1152, 1728, 2592, 3888, 5832, 8192
@@ -58,12 +60,10 @@ class _Growing:
 
 def dissect(links: Any, widest: int) -> list[Piece] | None:
     """The pieces of a symmetric graph in order, unless a boundary or the fill is too large."""
-    import pymetis
     from scipy.sparse import triu
 
-    order = np.asarray(
-        pymetis.nested_dissection(pymetis.CSRAdjacency(links.indptr, links.indices))[0]
-    )
+    if (order := elimination_order(links, widest)) is None:
+        return None
     later = triu(links[order][:, order], 1, "csr")
     starts, labels = later.indptr.tolist(), order.tolist()
     children: dict[int, list[_Growing]] = {}
