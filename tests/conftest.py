@@ -1,11 +1,10 @@
 import os
 import tempfile
-from pathlib import Path
 
 import jax
 import pytest
 
-from jaxtemporal._backend import _compiling
+from jaxtemporal._backend import _compiling, _programs
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -27,6 +26,8 @@ if os.environ.setdefault("XLA_FLAGS", QUICK_COMPILING) == QUICK_COMPILING:
     _compiling._LIGHT["xla_backend_optimization_level"] = 0
     _compiling._MOST_SMALL_ENTRIES = 2**17
     _compiling._ONE_CORE["xla_backend_optimization_level"] = 1
+# Programs are released only between tests, as many count compilations.
+_programs._KEPT_KERNELS = 10**9
 
 
 @pytest.fixture
@@ -39,8 +40,7 @@ def float32():
 @pytest.fixture(autouse=True)
 def room_to_compile():
     """Linux allows a process about 65,000 memory maps, and every compiled kernel takes some."""
-    maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 45_000:
+    if _programs._share_of_maps() > 0.7:
         jax.clear_caches()
 
 

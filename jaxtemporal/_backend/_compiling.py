@@ -14,7 +14,8 @@ import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from ._devices import on_cpu
-from ._threads import exclusive
+from ._programs import fetch_program
+from ._sharding import call_unsharded, may_be_split
 
 Tree = TypeVar("Tree")
 Options = dict[str, bool | int | str]
@@ -36,23 +37,44 @@ def is_eager(*trees: object) -> bool:
 
 
 def _jit(
-    function: Callable[..., Tree], *, light_if_small: bool, one_core: bool = False, **arguments: Any
+    function: Callable[..., Tree],
+    *,
+    light_if_small: bool,
+    one_core: bool = False,
+    static_argnums: int | tuple[int, ...] = (),
+    donate_argnums: int | tuple[int, ...] = (),
 ) -> Callable[..., Tree]:
-    plain = jax.jit(function, **arguments)
+    static = (static_argnums,) if isinstance(static_argnums, int) else static_argnums
+    owner = function, light_if_small, one_core, static, donate_argnums
 
-    @exclusive
-    @functools.cache
-    def with_options(light: bool) -> Callable[..., Tree]:
+    def make(first: Any) -> Callable[[bool], Callable[..., Tree]]:
+        sizes = (getattr(leaf, "size", 1) for leaf in jax.tree.leaves(first))
+        light = light_if_small and max(sizes, default=0) <= _MOST_SMALL_ENTRIES
         wanted = _WIDE | (_LIGHT if light else {}) | (_ONE_CORE if one_core else {})
-        return jax.jit(function, compiler_options=dict(_known(*wanted.items())), **arguments)
+
+        # JAX keeps programs under the function's identity, so this must be a new one.
+        @functools.wraps(function)
+        def own(*arguments: Any) -> Tree:
+            return call_unsharded(function, *arguments)
+
+        @functools.cache
+        def jitted(with_options: bool) -> Callable[..., Tree]:
+            options = dict(_known(*wanted.items())) if with_options else None
+            return jax.jit(
+                own, static_argnums=static, donate_argnums=donate_argnums, compiler_options=options
+            )
+
+        return jitted
 
     @functools.wraps(function)
-    def call(first: Any, *others: Any) -> Tree:
-        leaves = jax.tree.leaves(first)
-        if not (is_eager(_traced_inside_jit(), leaves, others) and on_cpu()):
-            return plain(first, *others)
-        is_small = all(getattr(leaf, "size", 1) <= _MOST_SMALL_ENTRIES for leaf in leaves)
-        return with_options(light_if_small and is_small)(first, *others)
+    def call(*arguments: Any) -> Tree:
+        leaves, structure = jax.tree.flatten(arguments)
+        eager = is_eager(leaves) and is_eager(_traced_inside_jit())
+        shapes = [getattr(leaf, "shape", ()) for leaf in leaves]
+        key = owner, structure, *shapes, *[arguments[i] for i in static]
+        # Under `vmap` one key covers every size of batch, so it would grow for ever if renewed.
+        jitted = fetch_program(key, lambda: make(arguments[0]), renew=eager)
+        return jitted(eager and on_cpu())(*arguments)
 
     return call
 
@@ -73,37 +95,31 @@ def _known(*options: tuple[str, Any]) -> list[tuple[str, Any]]:
     return list(options)
 
 
-@jax.jit
-def _traced_inside_jit() -> jax.Array:
-    """A tracer inside a `jit`, even one whose arguments do not reach the caller."""
-    return jnp.zeros(())
+# A tracer inside a `jit`, even one whose arguments do not reach the caller. Every call needs it, so
+# it is wrapped, which hides it when the package's plain `jit`s are released.
+_traced_inside_jit = functools.partial(jax.jit(lambda: jnp.zeros(())))
 
 
 def call_compiled(owner: Hashable, function: Callable[..., Tree], *arguments: object) -> Tree:
-    """Call a function as `equinox.filter_jit` would, but keep only the latest few programs.
-
-    This is for large programs that are seldom used again. Kept for ever, a few dozen exhaust the
-    memory maps that a process may have. Calls share a program only if they have the same `owner`.
-    """
+    """Call a function as `equinox.filter_jit` would. Programs are shared within one `owner`."""
     arrays, others = eqx.partition(arguments, eqx.is_array)
     leaves, structure = jax.tree.flatten(others)
-    return _recent_program(owner, function, tuple(leaves), structure)(arrays)
+    return _call_with(arrays, (owner, function, tuple(leaves), structure))
 
 
-@functools.lru_cache(maxsize=8)
-def _recent_program(
-    owner: Hashable, function: Callable[..., Tree], leaves: tuple, structure: Any
-) -> Callable[..., Tree]:
-    return jit_solver(lambda arrays: function(*eqx.combine(arrays, structure.unflatten(leaves))))
+@functools.partial(jit_solver, static_argnums=1)
+def _call_with(arrays: tuple, static: tuple) -> Any:
+    _, function, leaves, structure = static
+    return function(*eqx.combine(arrays, structure.unflatten(leaves)))
 
 
 def as_one_kernel(loop: Callable[..., Tree], *arguments: object) -> Tree:
     """Have a CPU compile a loop whole, where it would launch each operation of each turn.
 
     XLA does this unasked only for loops that touch under a kilobyte. The loop may not scatter, sort
-    or call a library; see `fits_one_kernel`.
+    or call a library; see `fits_one_kernel`. Nor can one kernel exchange data among devices.
     """
-    if not on_cpu():
+    if not on_cpu() or may_be_split(arguments):
         return loop(*arguments)
     marks = {"xla_cpu_small_call": "true", "inlineable": "false"}
 

@@ -190,7 +190,7 @@ def launch(
     return fill_on_cores(run, len(replications), layout.replications, threads, progress)
 
 
-@jax.jit(static_argnums=(3, 4))
+@functools.partial(jit_loop, static_argnums=(3, 4))
 def run_traced(
     setup: Setup, estimator: Estimator, steps: Array, lanes: int, replications: int
 ) -> Outcome:
