@@ -7,7 +7,7 @@ from ._contract import check_estimator, linear_form_of, needs_only_tally, reads_
 from ._cycle_average import CycleAverage, Cycles
 from ._differences_in_q import DifferencesInQ, slopes
 from ._horvitz_thompson import HorvitzThompson
-from ._mle import MLE, gains
+from ._mle import MLE, gains, separate_systems
 from ._sample_average import SampleAverage
 
 __all__ = [

@@ -4,11 +4,11 @@ from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from .._backend import scan_steps
+from .._backend import fused_sum, scan_steps
 from .._base import Status, ratio, require
-from ..inference import Estimate, student_quantile
+from ..inference import Estimate, or_unbounded, student_quantile, thresholds
 from ..markov import Block, against_control, previous
 from ._contract import LaneEstimator, LinearForm, RunShape
 
@@ -16,15 +16,18 @@ from ._contract import LaneEstimator, LinearForm, RunShape
 class Cycles(NamedTuple):
     """Sums over each arm's finished cycles, of length τ and reward Y, with Z = Y − mean · τ.
 
-    Rewards are measured from the first one, `origin`. The last three fields are the open cycle.
+    Rewards are measured from the first one, `origin`. `moved` says whether the state has ever
+    changed, or cannot. The last three fields are the open cycle.
     """
 
     mean: Float[Array, "A *lanes"]
+    number: Int[Array, "A *lanes"]
     length: Int[Array, "A *lanes"]
     length_squared: Float[Array, "A *lanes"]
     length_by_excess: Float[Array, "A *lanes"]
     excess_squared: Float[Array, "A *lanes"]
     origin: Float[Array, "*lanes"]
+    moved: Bool[Array, "*lanes"]
     open_arm: Int[Array, "*lanes"]
     open_length: Int[Array, "*lanes"]
     open_reward: Float[Array, "*lanes"]
@@ -58,6 +61,7 @@ class Cycles(NamedTuple):
         spread = self.excess_squared + sums[4] - shift * (2 * mixed - shift * squared)
         return self._replace(
             mean=self.mean + shift,
+            number=self.number + fused_sum(jnp.int32(steps[0][:, None] == arms[:1]), 0),
             length=total,
             length_squared=squared,
             length_by_excess=mixed - shift * squared,
@@ -81,7 +85,7 @@ class CycleAverage(LaneEstimator):
 
     That is exact when every window starts in one state, as under `Regenerative`. An arm's mean then
     has variance Σ (Y − ατ)² / (Σ τ)², over its cycles' rewards Y and lengths τ. The interval is
-    infinite if an arm has only one cycle.
+    infinite if an arm has only one cycle, or the run never left its first state.
 
     Examples:
         >>> from jaxtemporal import designs, exact_error, models
@@ -94,8 +98,9 @@ class CycleAverage(LaneEstimator):
 
     def init(self, shape: RunShape) -> Cycles:
         zeros = jnp.zeros(shape.num_arms, shape.dtype)
-        sums = zeros, zeros.astype(jnp.int32), zeros, zeros, zeros
-        return Cycles(*sums, zeros[0], jnp.int32(-1), jnp.int32(0), zeros[0])
+        sums = zeros, zeros.astype(jnp.int32), zeros.astype(jnp.int32), zeros, zeros, zeros
+        moved = jnp.bool_(shape.num_states == 1)
+        return Cycles(*sums, zeros[0], moved, jnp.int32(-1), jnp.int32(0), zeros[0])
 
     def update_lanes(self, accumulators: Cycles, block: Block) -> Cycles:
         cycles, length = accumulators, block.step + 1 - block.window
@@ -107,19 +112,32 @@ class CycleAverage(LaneEstimator):
             previous(cycles.open_length, length),
             jnp.where(block.valid, block.reward - origin[None], 0),
         )
+        moved = cycles.moved | (block.valid & (block.state != block.next_state)).any(axis=0)
         return cycles._replace(
-            origin=origin, open_arm=block.last(block.arm), open_length=block.last(length)
+            origin=origin,
+            moved=moved,
+            open_arm=block.last(block.arm),
+            open_length=block.last(length),
         )
 
     def finish(self, accumulator: Cycles) -> Estimate:
         cycles = accumulator.closed()
         shares, steps = cycles.squared_shares, cycles.length.astype(cycles.mean.dtype)
-        variance = jnp.where(shares < 1, cycles.excess_squared / steps**2 / (1 - shares), jnp.inf)
+        # An arm that has shown no noise may only have missed a rare reward that another has had.
+        noise = cycles.excess_squared / steps
+        noise = jnp.where(noise > 0, noise, noise.max())
+        variance = jnp.where(shares < 1, noise / steps / (1 - shares), jnp.inf)
+        effect = against_control(cycles.mean - cycles.mean[0])
+        # A variance from k values of kurtosis κ has 2k / (κ − 1) degrees of freedom. That applies
+        # in full once the lengths vary as an exponential's do, and not at all if they are equal.
+        variation = jnp.clip(shares * cycles.number.astype(shares.dtype) - 1, 0, 1)
+        doubt = (thresholds.CYCLE_KURTOSIS - 1) / 2 * shares * variation
+        degrees = 1 / jnp.maximum(doubt, doubt[0])
         return Estimate.with_interval(
-            against_control(cycles.mean - cycles.mean[0]),
-            against_control(jnp.sqrt(variance + variance[0])),
+            effect,
+            or_unbounded(against_control(jnp.sqrt(variance + variance[0])), effect, cycles.moved),
             require((steps > 0).all(), Status.NOT_IDENTIFIED),
-            against_control(student_quantile(shares)),
+            against_control(student_quantile(shares, jnp.maximum(degrees, 1))),
         )
 
     def linear_form(self) -> LinearForm:

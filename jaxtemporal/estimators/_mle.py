@@ -1,23 +1,49 @@
-"""The effect of the fitted chains."""
+"""The effect of the fitted chains, and an interval that allows for its skew.
 
+An arm's level α has variance V = Σ π² σ² / N, with N visits to each state. On a slow chain α and V
+rise and fall together, so a run that has missed the rare states is both too low and too sure. The
+interval therefore needs dV/dα, along the change of the fit that moves α most cheaply. That change
+tilts each move by its influence w·d, where w = π / N and d is R + g(X′) less its mean. It moves α
+by V, and V by
+
+    Σ π w² E[d³] + 4 Σ π w E[d · h(X′)],
+
+where h is the potential of the rewards w σ². That takes no new elimination.
+"""
+
+import functools
 from collections.abc import Mapping
 from typing import ClassVar
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int
 
-from .._backend import jit_solver
-from .._base import Domain, Status, as_nonnegative, first_failure, raise_on_failure, require
-from ..inference import Estimate, fit_support
+from .._backend import is_eager, jit_solver, matmul, row_sums
+from .._base import (
+    Domain,
+    SolveError,
+    Status,
+    as_nonnegative,
+    first_failure,
+    raise_on_failure,
+    ratio,
+    require,
+)
+from ..inference import Estimate, fit_support, skewed_estimate, thresholds
 from ..markov import (
     DEFAULT_PRIOR,
+    Chain,
     Model,
+    Pattern,
     PoissonSolution,
     Tally,
     check_every_arm_ran,
     check_model,
+    each_chain,
     fit,
-    solve_arms,
+    solve_arms_and_chains,
+    unseen_rewards,
 )
 from ..optimal import effect_variances, reach_status
 from ._contract import Limit, LongRun, TallyEstimator
@@ -27,7 +53,9 @@ class MLE(TallyEstimator):
     """Fit each arm's chain, and take the difference of their long-run rewards.
 
     The estimate is π(1)·r(1) − π(0)·r(0), and its variance is Σ π² σ² / visits, both from the fit.
-    That variance assumes that the state is Markov.
+    That variance assumes that the state is Markov. The interval is longer on the side where the
+    variance would be larger. It is unbounded if the run shows no noise at all, never left its first
+    state, or gave an arm under 20 mixing times.
 
     The status is "not identified" if a fitted arm spends over a third of its time in cells visited
     at most once. Without a prior, any thin cell can trap the fit, so the limit is then 1% of the
@@ -56,6 +84,10 @@ class MLE(TallyEstimator):
     def finish(self, accumulator: Tally) -> Estimate:
         check_every_arm_ran(accumulator)
         estimate = _estimate(accumulator, self.prior)
+        if is_eager(accumulator):
+            counts = np.asarray(accumulator.counts).sum(axis=0)
+            if separate_systems(counts, accumulator.pattern).any():
+                raise SolveError(Status.NOT_IDENTIFIED, "The MLE of paths that never meet")
         raise_on_failure(estimate.status, "The MLE")
         return estimate
 
@@ -70,14 +102,58 @@ class MLE(TallyEstimator):
 
 @jit_solver
 def _estimate(tally: Tally, prior: Array) -> Estimate:
-    return gains(fit(tally, prior=prior), tally.visits, prior)[0]
+    model = fit(tally, prior=prior)
+    wald, arms, chains = gains(model, tally.visits, prior)
+    visits = tally.visits.astype(model.dtype)
+    extra, noise = unseen_rewards(tally, model)
+    moves = model.transitions, model.rewards + extra, model.reward_variance + noise
+    skew = functools.partial(_error_and_slope, model.pattern, visits.sum(axis=0) / visits.sum())
+    errors, slopes, thin, mixing = each_chain(
+        model.pattern, skew, chains, arms.potential, visits, *moves
+    )
+    # A run that never left its first state has seen nothing of how the system mixes.
+    moved = visits.any(axis=0).sum() >= min(model.num_states, 2)
+    mixed = (visits.sum(axis=1) >= thresholds.FEWEST_MIXING_TIMES * mixing).all()
+    return skewed_estimate(wald, errors, slopes, thin, trusted=moved & mixed)
 
 
-def gains(model: Model, counts: Array, prior: Array | float) -> tuple[Estimate, PoissonSolution]:
-    """The estimate, were this model the fit to so many visits, and each arm's solution."""
+def _error_and_slope(
+    pattern: Pattern,
+    shares: Float[Array, " S"],
+    chain: Chain,
+    potential: Float[Array, " S"],
+    visits: Float[Array, " S"],
+    transitions: Float[Array, "S D"],
+    rewards: Array,
+    noise: Array,
+) -> tuple[Array, Array, Array, Array]:
+    """One arm's √V, its slope in α, the share of V from thin cells, and a mixing time.
+
+    That time is the mean number of steps to reach the arm's busiest state, from where the run has
+    spent these shares of its own time.
+    """
+    law, weights = chain.stationary, chain.stationary / jnp.maximum(visits, 1)
+    outcomes = rewards + pattern.ahead(potential)
+    deviations = outcomes - row_sums(transitions * outcomes)[:, None]
+    parts = weights * row_sums(transitions * (deviations**2 + noise))
+    error = jnp.sqrt(matmul(law, parts))
+    # From here on the unit of reward is the error, so that cubes stay within range.
+    unit = ratio(jnp.ones_like(error), error)
+    deviations, noise, parts = deviations * unit, noise * unit * unit, parts * unit * unit
+    later = pattern.ahead(chain.potential(parts - matmul(law, parts)))
+    changes = deviations * (weights[:, None] * (deviations**2 + 3 * noise) + 4 * later)
+    slope = matmul(law * weights, row_sums(transitions * changes)) / 2
+    thin = matmul(law * parts, jnp.exp(-visits / thresholds.THIN_VISITS))
+    return error, slope, thin, matmul(shares * (1 - chain.at_root), chain.times_to_root())
+
+
+def gains(
+    model: Model, counts: Array, prior: Array | float
+) -> tuple[Estimate, PoissonSolution, Chain]:
+    """The estimate with Wald's interval, were this the fit to so many visits, and its solution."""
     check_model(model)
     visits = counts.astype(model.transitions.dtype)
-    arms, effect = solve_arms(model, guesses=visits.argmax(axis=1))
+    arms, effect, chains = solve_arms_and_chains(model, guesses=visits.argmax(axis=1))
     error = jnp.sqrt(effect_variances(arms, jnp.maximum(visits, 1)))
     has_law = (arms.status == Status.OK) | (arms.status == Status.IMPRECISE)
     solved = has_law.all() & jnp.isfinite(error).all()
@@ -85,4 +161,14 @@ def gains(model: Model, counts: Array, prior: Array | float) -> tuple[Estimate, 
         require((arms.status != Status.INVALID_INPUT).all(), Status.INVALID_INPUT),
         require(solved & fit_support(prior).holds(arms.stationary, visits), Status.NOT_IDENTIFIED),
     )
-    return Estimate.with_interval(effect, error, status), arms
+    return Estimate.with_interval(effect, error, status), arms, chains
+
+
+def separate_systems(counts: Int[np.ndarray, "S D"], pattern: Pattern) -> np.ndarray:
+    """Number each state's system: the states that the moves seen link. Stray moves make none."""
+    from scipy.sparse.csgraph import connected_components
+
+    _, group = connected_components(pattern.possible_moves(counts > 0), directed=False)
+    shares = np.bincount(group, counts.sum(axis=1)) / counts.sum()
+    group = np.where(shares[group] < thresholds.LEAST_SYSTEM_SHARE, shares.argmax(), group)
+    return np.unique(group, return_inverse=True)[1]

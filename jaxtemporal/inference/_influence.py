@@ -20,7 +20,7 @@ from jaxtyping import Array, ArrayLike, Float
 from .._backend import add_up, einsum
 from .._base import Numbers, Status, ratio, require
 from ..markov import Tally, against_control
-from ._intervals import Estimate, batch_interval, check_estimate
+from ._intervals import Estimate, batch_interval, check_estimate, with_shape_of
 
 Aux = TypeVar("Aux")
 
@@ -99,7 +99,8 @@ def robust_estimate(
     totals = add_up(einsum("oaxy,baxy->bao", *pair) for pair in pairs)
     residuals, shares = batch_residuals(totals, counts.sum(axis=(2, 3))[..., None])
     by_effect = jnp.pad(residuals.sum(axis=1), ((0, 0), (1, 0)))
-    return batch_interval(found.estimate, by_effect, shares[..., 0], found.status)
+    robust = batch_interval(found.estimate, by_effect, shares[..., 0], found.status)
+    return with_shape_of(found, robust)
 
 
 def compare_ratios(

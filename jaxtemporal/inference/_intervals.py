@@ -6,8 +6,12 @@ An interval is the estimate give or take a quantile times its standard error. Th
 - Student's, if it comes from a few batches or clusters. One that holds a share s of an arm's steps
   adds s² to that arm's variance, so the arm in effect has 1 / Σ s² of them. Welch's formula
   combines two arms' numbers into degrees of freedom;
+- a larger one on one side and a smaller on the other, if the error grows with the estimate;
 - that of the z-scores under permuted arms, if nothing is assumed of the series;
 - that of a confidence sequence, if the interval may be read at any time.
+
+A standard error of zero is an estimate too, and says only that nothing rare has happened yet. So
+the built-in estimators report it as infinite.
 """
 
 from collections.abc import Callable
@@ -19,7 +23,15 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from .._base import Numbers, Printable, Status, check_shape, first_failure, nan_on_failure, ratio
 from ..markov import against_control
-from ._thresholds import CONFIDENCE, MOST_WIDENING_IGNORED, TIGHTEST_AT_STEPS
+from ._thresholds import (
+    BATCHES,
+    CONFIDENCE,
+    MARGIN_FACTORS,
+    MOST_WIDENING_IGNORED,
+    SKEW_WEIGHT,
+    THIN_SKEW_WEIGHT,
+    TIGHTEST_AT_STEPS,
+)
 
 # The probability below the upper end of a two-sided interval.
 _UPPER = (1 + CONFIDENCE) / 2
@@ -94,6 +106,59 @@ class Estimate(Printable):
         return Estimate(*nan_on_failure(status, values), status)
 
 
+def or_unbounded(error: Array, estimate: Array, trusted: ArrayLike = True) -> Array:
+    """The standard error, or infinity if it is not trusted or is no more than rounding."""
+    noiseless = error <= 2 * jnp.finfo(error.dtype).eps * abs(estimate)
+    return jnp.where(trusted & ~noiseless, error, jnp.inf)
+
+
+def skewed_estimate(
+    wald: Estimate,
+    errors: Float[Array, " A"],
+    slopes: Float[Array, " A"],
+    thin: Float[Array, " A"],
+    trusted: Array,
+) -> Estimate:
+    """An estimate whose interval allows for each arm's error rising and falling with its level.
+
+    A level m above the estimate is plausible if m ≤ z (error + slope · m), where the right side is
+    the standard error that this level would have. So the margin is z · error / (1 − z · slope)
+    above, and the same with a plus below. The arms' margins then add in squares, each on the side
+    that moves the effect the same way.
+
+    Args:
+        wald: the estimate, with a symmetric interval.
+        errors: the standard error of each arm's level.
+        slopes: its derivative in that level.
+        thin: the share of each arm's variance that comes from thin cells.
+        trusted: if false, the interval is unbounded.
+    """
+    skew = _NORMAL_QUANTILE * slopes * (SKEW_WEIGHT + THIN_SKEW_WEIGHT * thin)
+    least, most = MARGIN_FACTORS
+    below, above = (errors / jnp.clip(1 + sign * skew, 1 / most, 1 / least) for sign in (1, -1))
+    error = or_unbounded(wald.standard_error, wald.estimate, trusted)
+    down, up = (
+        jnp.where(error == jnp.inf, error, against_control(jnp.hypot(own, control[0])))
+        for own, control in ((below, above), (above, below))
+    )
+    ends = wald.estimate - _NORMAL_QUANTILE * down, wald.estimate + _NORMAL_QUANTILE * up
+    return Estimate(wald.estimate, error, *ends, wald.status).unless(wald.status)
+
+
+def with_shape_of(model_based: Estimate, robust: Estimate) -> Estimate:
+    """The robust interval, stretched on each side as the other is beyond 1.96 standard errors."""
+    error = model_based.standard_error
+
+    def end(own: Array, other: Array) -> Array:
+        stretch = abs(other - model_based.estimate) / (_NORMAL_QUANTILE * error)
+        stretch = jnp.where(error == jnp.inf, error, jnp.where(stretch > 0, stretch, 1))
+        return robust.estimate + (own - robust.estimate) * stretch.astype(own.dtype)
+
+    ends = end(robust.lower, model_based.lower), end(robust.upper, model_based.upper)
+    standard_error = jnp.where(error == jnp.inf, jnp.inf, robust.standard_error)
+    return Estimate(robust.estimate, standard_error, *ends, robust.status)
+
+
 def check_estimate(found: object, arms: int) -> None:
     """Name what is wrong with the result of a user's estimator."""
     if not isinstance(found, Estimate):
@@ -112,14 +177,17 @@ def batch_interval(
     inflation: ArrayLike = 1,
 ) -> Estimate:
     """An interval, given each batch's influence on each effect and share of each arm's steps."""
-    variance = (influence**2).sum(axis=0) * inflation
+    variance = (influence**2).sum(axis=0)
     alone = (shares == 1).any(axis=0) | jnp.isinf(inflation)
-    error = jnp.where(alone | alone[0], jnp.inf, jnp.sqrt(variance))
+    error = against_control(jnp.sqrt(variance * inflation))
+    error = or_unbounded(error, estimate, ~against_control(alone | alone[0]))
     used = (shares.sum(axis=1) > 0).sum(dtype=shares.dtype)
-    quantile = student_quantile((shares**2).sum(axis=0), used - 1)
-    return Estimate.with_interval(
-        estimate, against_control(error), status, against_control(quantile)
-    )
+    # Satterthwaite's count: two for each of a few rare events, or about all batches if normal.
+    # Fewer batches than a long run has say too little of their kurtosis.
+    by_kurtosis = 2 / jnp.maximum((ratio(influence**2, variance[None]) ** 2).sum(0) - 1 / used, 0)
+    degrees = jnp.minimum(used - 1, jnp.where(used < BATCHES, jnp.inf, by_kurtosis))
+    quantile = student_quantile((shares**2).sum(axis=0), degrees)
+    return Estimate.with_interval(estimate, error, status, against_control(quantile))
 
 
 def t_quantile(degrees_of_freedom: float | np.ndarray) -> np.ndarray:

@@ -26,6 +26,9 @@ MOST_BATCHES = 40
 BATCHES = MOST_BATCHES // 2
 # A Horvitz–Thompson batch lasts this many carryovers, so that only its neighbours depend on it.
 CARRYOVERS_A_BATCH = 4
+# Cycles' lengths have exponential tails, and this is the exponential law's kurtosis. A run cannot
+# measure it, since the runs that are wrong are those that have had no long cycle.
+CYCLE_KURTOSIS = 9
 # A simulated truth drops this share of each run, for the system to forget the control.
 SETTLING_SHARE = 0.1
 # A design is refused if it never visits a cell where an arm alone would be expected this often.
@@ -47,6 +50,20 @@ LOG_BATCHES = 128
 # A lift is given only if the control's level is this many standard errors from zero. Nearer than
 # that, Fieller's 95% interval for a ratio is unbounded.
 LEAST_CONTROL_Z = 2
+
+# The next four shape the MLE's interval; see `skewed_estimate`. They are empirical, and were chosen
+# on scripts/study_intervals.py with other seeds than it uses.
+#
+# The share of the first-order correction for skew that is made when no cell is thin. The whole of
+# it would widen intervals that already cover, as the two arms' errors largely cancel.
+SKEW_WEIGHT = 0.4
+# What is added to that share if all of the variance comes from thin cells. The run has then met the
+# edge of the states that it knows, and the fit misses whatever lies beyond.
+THIN_SKEW_WEIGHT = 20
+# A cell counts as thin by the factor exp(−visits / this).
+THIN_VISITS = 30
+# The least and the most by which skew may scale a margin. A straight line is a poor guide beyond.
+MARGIN_FACTORS = 0.7, 2.9
 
 # --- Enough data ---
 

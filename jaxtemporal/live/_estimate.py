@@ -84,7 +84,7 @@ def _solve(tally: Tally) -> tuple[tuple[Array, Array], tuple[Estimate, Array, Ar
 
     def estimate(tally: Tally) -> tuple[Array, tuple[Estimate, Array, Array]]:
         model = fit(tally)
-        mle, chains = gains(model, tally.visits, DEFAULT_PRIOR)
+        mle, chains, _ = gains(model, tally.visits, DEFAULT_PRIOR)
         time = _autocorrelation_time(model.transitions, chains)
         settling = thresholds.FEWEST_AUTOCORRELATION_TIMES * time
         return mle.estimate, (mle, chains.stationary, settling)

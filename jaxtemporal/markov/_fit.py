@@ -174,3 +174,24 @@ def _draw(keys: Array, fitted: Model, tally: Tally) -> Model:
         return Model(transitions, rewards, fitted.reward_variance, pattern=fitted.pattern)
 
     return jax.vmap(draw)(keys)
+
+
+def unseen_rewards(tally: Tally, fitted: Model) -> tuple[Array, Array]:
+    """What each edge's reward and its variance may well be, beyond the fit's, by the other arms.
+
+    An arm that has not yet had a rare payout is fitted with no trace of it. So a move that it never
+    made pays what that move added under the other arms, and a move whose rewards never varied
+    takes their noise. The noise fades as the arm should have shown it: with pooled variance v and
+    a mean that differs by δ, about count · δ² / v rare events were to be expected.
+    """
+    counts = fitted.pattern.widened(tally.counts.astype(tally.mean.dtype))
+    rewards, noise = fitted.rewards, fitted.reward_variance
+    shares = ratio(counts, add_up(counts)[None])
+
+    def pooled(values: Array) -> Array:
+        return add_up(shares * values)[None]
+
+    extra = rewards - ratio(cell_sums(counts * rewards), cell_sums(counts))[..., None]
+    expected = ratio(counts * (rewards - pooled(rewards)) ** 2, pooled(noise))
+    borrowed = pooled(noise) * jnp.exp(-expected / _PRIOR_FADE)
+    return jnp.where(counts > 0, 0, pooled(extra)), jnp.where(noise > 0, 0, borrowed)

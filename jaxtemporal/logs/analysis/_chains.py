@@ -16,9 +16,9 @@ from jaxtyping import Array, Float
 
 from ..._backend import jit_solver, matmul
 from ..._base import ratio
-from ...estimators import gains, slopes
+from ...estimators import gains, separate_systems, slopes
 from ...inference import batch_residuals, influence, thresholds
-from ...markov import DEFAULT_PRIOR, Tally, by_state, fit
+from ...markov import DEFAULT_PRIOR, DENSE, Tally, by_state, fit
 from .._bins import Bins, bin_states
 from .._log import Log
 from ._assignment import Assignment
@@ -46,7 +46,8 @@ class Moves:
         codes = self.state * count + self.next_state
         totals = np.bincount(codes, minlength=count**2)
         self.edge = (np.cumsum(totals > 0, dtype=np.int32) - 1)[codes]
-        self._system, self.weights = _systems(totals.reshape(count, count))
+        self._system = separate_systems(totals.reshape(count, count), DENSE)
+        self.weights = np.bincount(self._system[self.state]) / len(self.state)
         self._place = np.tril(self._system[:, None] == self._system, -1).sum(axis=1)
         # Rounded up, so that logs of about one size share a compiled program.
         largest = max(int(self._place.max()) + 1, least_size)
@@ -101,17 +102,6 @@ class Moves:
         """With the log's own states on the last axis, in place of each system's padded ones."""
         values = np.moveaxis(padded, 0, -2)[..., self._system, self._place]
         return values * self.weights[self._system] if weighted else values
-
-
-def _systems(totals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each state's system, and each system's share of the moves."""
-    from scipy.sparse.csgraph import connected_components
-
-    _, group = connected_components(totals, directed=False)
-    shares = np.bincount(group, totals.sum(axis=1)) / totals.sum()
-    group = np.where(shares[group] < thresholds.LEAST_SYSTEM_SHARE, shares.argmax(), group)
-    system = np.unique(group, return_inverse=True)[1]
-    return system, np.bincount(system, totals.sum(axis=1)) / totals.sum()
 
 
 class Fitted(NamedTuple):
@@ -180,7 +170,7 @@ def _solve(tally: Tally) -> tuple[tuple[Array, Array], tuple[Array, tuple]]:
 
     def levels(tally: Tally) -> tuple[Array, tuple[Array, tuple]]:
         model, visits = fit(tally), tally.visits
-        by_mle, arms = gains(model, visits, DEFAULT_PRIOR)
+        by_mle, arms, _ = gains(model, visits, DEFAULT_PRIOR)
         control = matmul(arms.stationary[0], by_state(model.transitions, model.rewards)[0])
         slope = jnp.atleast_1d(slopes(model, visits).estimate)
         # Differences-in-Q is a slope halfway between two arms, so its levels straddle their mean.
