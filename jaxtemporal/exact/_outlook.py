@@ -4,6 +4,7 @@ import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.scipy.special import ndtr, ndtri
 from jaxtyping import Array, ArrayLike
@@ -19,7 +20,7 @@ from ._error import Prediction, predict
 from ._forms import NoFormulaError
 
 # These measure a power to within 0.8 of a point.
-_REPLICATIONS = 4096
+REPLICATIONS = 4096
 
 
 class Normal(NamedTuple):
@@ -49,6 +50,12 @@ class Normal(NamedTuple):
         squared = self.deviation**2 + self.margin**2 / (2 * self.degrees_of_freedom)
         return jnp.sqrt(jnp.maximum(squared, jnp.finfo(squared.dtype).tiny))
 
+    @property
+    def has_many_windows(self) -> bool:
+        """Whether the run has enough windows for their number not to matter."""
+        many = np.asarray(self.degrees_of_freedom) >= AVERAGE_DEGREES_OF_FREEDOM
+        return bool(np.all(many & (np.asarray(self.usable) > 1 - 1e-6)))
+
     @jit_solver
     def power(self, effect: Array) -> Array:
         lead = abs(effect) + jnp.where(effect < 0, -self.bias, self.bias) - self.margin
@@ -72,53 +79,85 @@ class Normal(NamedTuple):
         return jnp.where(self.usable < CONFIDENCE, jnp.inf, 2 * half)
 
 
-class _Simulated(NamedTuple):
-    """The same from runs. One that failed finds nothing."""
+class Simulated(NamedTuple):
+    """The same from runs: their estimates and their intervals' ends, less the true effect.
+
+    A run that failed has an unbounded interval, and so finds nothing.
+    """
 
     errors: Array
-    margins: Array
+    lower: Array
+    upper: Array
 
     @staticmethod
-    def of(runs: Runs, effect: Array) -> "_Simulated":
-        errors = runs.estimate - effect[None]
-        margins = jnp.where(jnp.isnan(errors), jnp.inf, (runs.upper - runs.lower) / 2)
-        return _Simulated(jnp.nan_to_num(errors), margins)
+    def of(runs: Runs, effect: Array) -> "Simulated":
+        return Simulated(
+            jnp.nan_to_num(runs.estimate - effect[None]),
+            jnp.where(jnp.isnan(runs.lower), -jnp.inf, runs.lower - effect[None]),
+            jnp.where(jnp.isnan(runs.upper), jnp.inf, runs.upper - effect[None]),
+        )
 
     @property
     def bias(self) -> Array:
         return self.errors.mean(axis=0)
 
+    @jit_solver
     def power(self, effect: Array) -> Array:
-        lead = abs(effect)[None] + jnp.where(effect[None] < 0, -self.errors, self.errors)
-        return (lead > self.margins).mean(axis=0, dtype=self.errors.dtype)
+        lead = abs(effect)[None] + jnp.where(effect[None] < 0, -self.upper, self.lower)
+        return (lead > 0).mean(axis=0, dtype=self.errors.dtype)
 
+    @jit_solver
     def detectable(self, power: ArrayLike) -> Array:
-        return jnp.maximum(
-            *(_quantile(self.margins + sign * self.errors, power) for sign in (-1, 1))
-        )
+        return jnp.maximum(_quantile(-self.lower, power), _quantile(self.upper, power))
 
+    @jit_solver
     def width(self) -> Array:
-        distances = jnp.where(self.margins < jnp.inf, abs(self.errors), jnp.inf)
-        return 2 * jnp.maximum(_quantile(distances, CONFIDENCE), _quantile(self.margins, 0.5))
+        widths = self.upper - self.lower
+        distances = jnp.where(widths < jnp.inf, abs(self.errors), jnp.inf)
+        return jnp.maximum(2 * _quantile(distances, CONFIDENCE), _quantile(widths, 0.5))
+
+    def noise(self, power: ArrayLike) -> np.ndarray:
+        """The standard error of a share of these runs, which is never less than one run's."""
+        share, runs = np.asarray(power), len(self.errors)
+        return np.sqrt(share * (1 - share) / runs + 1 / runs**2)
 
 
 def _quantile(values: Array, share: ArrayLike) -> Array:
     return jnp.quantile(values, share, axis=0, method="higher")
 
 
+class ShortRunError(ValueError):
+    """The run is too short for the formulas."""
+
+
+def simulated_outlook(
+    model: Model,
+    design: Design,
+    estimator: Estimator | None,
+    steps: Any,
+    key: Array,
+    replications: int = REPLICATIONS,
+) -> Simulated:
+    runs = simulate(key, model, design, estimator, steps=steps, replications=replications)
+    return Simulated.of(runs, treatment_effect(model))
+
+
 def outlook(
     model: Model, design: Design, estimator: Estimator | None, steps: Any, key: Array | None
-) -> Normal | _Simulated:
-    estimator = MLE() if estimator is None else estimator
+) -> Normal | Simulated:
     if key is not None:
-        runs = simulate(key, model, design, estimator, steps=steps, replications=_REPLICATIONS)
-        return _Simulated.of(runs, treatment_effect(model))
+        return simulated_outlook(model, design, estimator, steps, key)
+    return normal_outlook(model, design, estimator, steps)
+
+
+def normal_outlook(model: Model, design: Design, estimator: Estimator | None, steps: Any) -> Normal:
+    estimator = MLE() if estimator is None else estimator
     try:
         predicted = predict(model, design, estimator, steps)
     except NoFormulaError as missing:
         raise TypeError(f"{missing} Pass a key to do so.") from None
     if is_eager(predicted.supported) and not predicted.supported:
-        raise ValueError(
+        raise ShortRunError(
             f"In {int(steps):,} steps the cells that the fit needs get too few visits for "
             "large-n values to hold. Run for longer, or pass a key to simulate."
         )

@@ -1,13 +1,18 @@
 """How long must an experiment run? Every answer counts the bias.
 
-Each function uses `exact_error` and a normal law, or with a key, 4,096 simulated runs. Simulate
-for a design that has no formula, or to check a run too short for large-n values.
+Each function starts from `exact_error` and a normal law. These hold only in a run that is long for
+its system, so a plain call checks any other against runs simulated from a fixed key. The formula's
+answer stands if they agree with it, and theirs replaces it if not. With a key of the caller's, the
+answer is simulated alone, which serves a design that has no formula.
 """
 
-import contextlib
+import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
@@ -17,11 +22,25 @@ from ..designs import Design
 from ..estimators import Estimator
 from ..inference import POWER
 from ..markov import Model, treatment_effect
-from ._outlook import outlook
+from ._normality import is_long
+from ._outlook import (
+    REPLICATIONS,
+    Normal,
+    ShortRunError,
+    Simulated,
+    normal_outlook,
+    outlook,
+    simulated_outlook,
+)
 
 # One trial of this length takes about a minute and a half.
 _MOST_SIMULATED_STEPS = 20_000_000
 _FIRST_GUESS = 4096
+# Fitting a run costs about as much as this many steps for each of the model's edges.
+_STEPS_AN_EDGE = 30
+_CHECKING_SEED = 0x5EED
+# A simulation contradicts a formula if they differ by more than so many of its standard errors.
+_DISAGREEMENT = 2.5
 
 
 def power(
@@ -35,6 +54,8 @@ def power(
     """Find the probability that the 95% interval excludes zero, on the side of the true effect.
 
     For an effect τ > 0, with bias b and standard deviation s, it is about Φ((τ + b) / s − 1.96).
+    A run that is short for its system is checked by simulation. Under `jit`, `vmap` or `grad` the
+    formula answers alone.
 
     Args:
         model: the system.
@@ -51,7 +72,12 @@ def power(
         >>> print(f"{power(models.queue(10, (0.3, 0.31)), designs.Bernoulli()):.2f}")
         0.44
     """
-    return outlook(model, design, estimator, steps, key).power(treatment_effect(model))
+    formula, runs = _outlooks(model, design, estimator, steps, key)
+    effect = treatment_effect(model)
+    if formula is None or runs is None:
+        return _either(formula, runs).power(effect)
+    said, seen = formula.power(effect), runs.power(effect)
+    return jnp.where(abs(said - seen) <= _DISAGREEMENT * runs.noise(seen), said, seen)
 
 
 def detectable_effect(
@@ -66,7 +92,7 @@ def detectable_effect(
     """Find the least effect, of either sign, that a run would detect with this power.
 
     It is about |b| + (1.96 + Φ⁻¹(power)) s, with the bias b and standard deviation s held at those
-    of the model given.
+    of the model given. A short run is checked by simulation, as in `power`.
 
     Args:
         model: the system.
@@ -85,7 +111,14 @@ def detectable_effect(
         0.29
     """
     _check_power(power)
-    return outlook(model, design, estimator, steps, key).detectable(power)
+    formula, runs = _outlooks(model, design, estimator, steps, key)
+    if formula is None or runs is None or not is_eager(power):
+        return _either(formula, runs).detectable(power)
+    said, slack = formula.detectable(power), _DISAGREEMENT * float(runs.noise(power))
+    least, most = (
+        runs.detectable(min(max(float(np.asarray(power)) + x, 0.0), 1.0)) for x in (-slack, slack)
+    )
+    return jnp.where((least <= said) & (said <= most), said, runs.detectable(power))
 
 
 def steps_needed(
@@ -108,7 +141,7 @@ def steps_needed(
         key: to answer from 4,096 simulated runs, in place of `exact_error` and a normal law.
 
     Returns:
-        The number of steps, found by bisection.
+        The number of steps, found by bisection. A short run is simulated, as in `power`.
 
     Raises:
         ValueError: if no run is long enough, as when the bias is too large.
@@ -130,19 +163,44 @@ def steps_needed(
     if width is not None and not 0 < as_scalar(width, "width") < math.inf:
         raise ValueError(f"width must be a number above 0, not {width}.")
 
-    def enough(steps: int, key: Array | None = key) -> bool:
-        seen = outlook(model, design, estimator, steps, key)
-        powerful = power is None or np.all(seen.power(effect) >= power)
-        return bool(powerful and (width is None or np.all(seen.width() <= width)))
+    experiment = model, design, estimator
 
-    most, precision = (MOST_STEPS, 1e-4) if key is None else (_MOST_SIMULATED_STEPS, 0.01)
-    hopeless = False
-    # Where there is a formula, it spares minutes of simulating towards an aim out of reach.
-    with contextlib.suppress(TypeError, ValueError):
-        hopeless = not enough(most, None)
-    if not hopeless and (steps := _least_steps(enough, most, precision)) is not None:
-        return steps
-    last = outlook(model, design, estimator, most, None if hopeless else key)
+    def surplus(seen: Normal | Simulated) -> float:
+        """How far the hardest aim is exceeded, in a simulation's standard errors."""
+        runs = len(seen.errors) if isinstance(seen, Simulated) else REPLICATIONS
+        leads = []
+        if power is not None:
+            leads.append((np.asarray(seen.power(effect)) - power) / math.sqrt(power * (1 - power)))
+        if width is not None:
+            # The 95% quantile of R normal errors has a relative standard error of about 1 / √R.
+            leads.append(1 - np.asarray(seen.width()) / width)
+        return float(np.min(leads)) * math.sqrt(runs)
+
+    def by_formula(steps: int) -> bool:
+        return surplus(normal_outlook(*experiment, steps)) >= 0
+
+    @functools.cache
+    def by_runs(steps: int) -> float:
+        formula, runs = _outlooks(*experiment, steps, key, most_unbounded=1)
+        return surplus(_either(runs, formula))
+
+    most = MOST_STEPS if key is None else _MOST_SIMULATED_STEPS
+    try:
+        guess = _least_steps(by_formula, _FIRST_GUESS, most, 1e-4)
+    except (TypeError, ValueError):
+        if key is None:
+            raise
+        guess = _FIRST_GUESS
+    # A formula spares minutes of simulating towards an aim out of reach.
+    if guess is not None:
+        if key is None and (
+            not _needs_check(model, normal_outlook(*experiment, guess), guess)
+            or abs(by_runs(guess)) <= _DISAGREEMENT
+        ):
+            return guess
+        if (steps := _least_steps(lambda n: by_runs(n) >= 0, guess, most, 0.01)) is not None:
+            return steps
+    last = outlook(*experiment, most, None if guess is None else key)
     aim = f"a width of {width:g}" if power is None else f"a power of {power:.0%}"
     raise ValueError(
         f"No run of up to {most:,} steps reaches {aim}. At that length the bias is "
@@ -156,8 +214,59 @@ def _check_power(power: ArrayLike) -> None:
         raise ValueError(f"power must be above 0.05 and below 1, not {power}.")
 
 
-def _least_steps(enough: Callable[[int], bool], most: int, precision: float) -> int | None:
-    """Grow, and then bisect. A run too short to be valid is not enough, unless all are invalid."""
+def _outlooks(
+    model: Model,
+    design: Design,
+    estimator: Estimator | None,
+    steps: Any,
+    key: Array | None,
+    most_unbounded: float = 0.5,
+) -> tuple[Normal | None, Simulated | None]:
+    """The formula's outlook if it has one, and a simulated one if that is asked for or needed.
+
+    If the formula refuses the run, and more than `most_unbounded` of the simulated runs have no
+    interval, its advice is of more use than a number, and the refusal stands.
+    """
+    if key is not None:
+        return None, simulated_outlook(model, design, estimator, steps, key)
+
+    def check() -> Simulated:
+        # Fewer runs of a costly experiment keep a trial to seconds.
+        is_cheap = _cost(model, steps) <= _MOST_SIMULATED_STEPS / 10
+        fixed, runs = jax.random.key(_CHECKING_SEED), REPLICATIONS // (1 if is_cheap else 4)
+        return simulated_outlook(model, design, estimator, steps, fixed, runs)
+
+    try:
+        formula = normal_outlook(model, design, estimator, steps)
+    except ShortRunError:
+        if not is_eager(model, design, estimator) or _cost(model, steps) > _MOST_SIMULATED_STEPS:
+            raise
+        runs = check()
+        if np.mean(np.isinf(runs.lower) & np.isinf(runs.upper)) > most_unbounded:
+            raise
+        return None, runs
+    return formula, check() if _needs_check(model, formula, steps) else None
+
+
+def _needs_check(model: Model, formula: Normal, steps: Any) -> bool:
+    if not is_eager(formula) or _cost(model, steps) > _MOST_SIMULATED_STEPS:
+        return False
+    return not (formula.has_many_windows and is_long(model, int(steps), formula.deviation))
+
+
+def _cost(model: Model, steps: Any) -> int:
+    """The work of simulating one run, in steps."""
+    return int(steps) + _STEPS_AN_EDGE * model.transitions.size
+
+
+def _either(*outlooks: Normal | Simulated | None) -> Normal | Simulated:
+    return next(each for each in outlooks if each is not None)
+
+
+def _least_steps(
+    enough: Callable[[int], bool], guess: int, most: int, precision: float
+) -> int | None:
+    """Double or halve, and bisect. A run too short to be valid is not enough, unless all are."""
 
     def suffices(steps: int) -> bool:
         try:
@@ -167,11 +276,16 @@ def _least_steps(enough: Callable[[int], bool], most: int, precision: float) -> 
                 raise
             return False
 
-    short, long = 1, _FIRST_GUESS
-    while not suffices(long):
-        if long == most:
-            return None
-        short, long = long, min(4 * long, most)
+    if suffices(guess):
+        short, long = guess // 2, guess
+        while short and suffices(short):
+            short, long = short // 2, short
+    else:
+        short, long = guess, min(2 * guess, most)
+        while not suffices(long):
+            if long == most:
+                return None
+            short, long = long, min(2 * long, most)
     while long - short > max(precision * long, 1):
         middle = max(math.isqrt(short * long), short + 1)
         short, long = (short, middle) if suffices(middle) else (middle, long)

@@ -1,3 +1,5 @@
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -6,6 +8,8 @@ from support import KEY, assert_mean
 
 import jaxtemporal as jt
 from jaxtemporal import designs, estimators, models
+from jaxtemporal.exact._normality import _noise_and_time_scale
+from jaxtemporal.exact._outlook import Simulated
 
 COIN = designs.Bernoulli()
 BIASED = designs.Switchback(37, "alternating"), estimators.SampleAverage(5)
@@ -50,6 +54,43 @@ def test_a_key_gives_the_same_answers_by_simulation():
     assert_allclose(jt.steps_needed(model, design, key=KEY), steps, rtol=4.5 * 0.016)
     found = jt.detectable_effect(model, design, steps=steps, key=KEY)
     assert_allclose(found, jt.treatment_effect(model), rtol=4.5 * 0.008)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("build", [models.hu_wager, models.queue])
+def test_a_run_that_is_short_for_its_system_has_the_power_asked_for(build, float32):
+    model = build()
+    steps = jt.steps_needed(model, COIN)
+    runs = jt.simulate(KEY, model, COIN, steps=steps, replications=8192)
+    found = np.mean(runs.lower > 0)
+    assert_allclose([found, jt.power(model, COIN, steps=steps)], 0.8, atol=0.03)
+    shift = jt.detectable_effect(model, COIN, steps=steps) - jt.treatment_effect(model)
+    twice = 2 * jt.treatment_effect(model)
+    sides = np.mean(runs.lower + shift > 0), np.mean(runs.upper - twice - shift < 0)
+    assert_allclose(min(sides), 0.8, atol=0.03)
+
+
+def test_the_power_of_a_long_run_has_a_gradient():
+    def power(effect):
+        model = jt.Model([[[1.0]]] * 2, jnp.array([[0.0], [1.0]]) * effect, 1.0)
+        return jt.power(model, COIN, steps=2500)
+
+    value, slope = jax.value_and_grad(power)(0.1)
+    z = 25 * 0.1 - norm.ppf(0.975)
+    assert_allclose([value, power(0.1), slope], [norm.cdf(z)] * 2 + [25 * norm.pdf(z)], rtol=1e-6)
+
+
+def test_the_time_scale_of_a_rare_reward_is_its_excess_kurtosis():
+    p = 1e-3
+    noise, time = _noise_and_time_scale(jt.Model([[[1 - p, p]] * 2] * 2, [[0, 1.0]] * 2))
+    # Two arms halve the kurtosis. The potential is the reward, so an excursion is one step.
+    assert_allclose([noise**2, time], [2 * p * (1 - p), (1 / (p * (1 - p)) - 6) / 2 + 1.01])
+
+
+def test_simulated_runs_count_by_their_own_ends():
+    seen = Simulated(jnp.zeros(4), -jnp.array([1.0, 1, 1, jnp.inf]), jnp.array([3.0, 3, 3, 1]))
+    assert [seen.power(jnp.array(effect)) for effect in (2.0, -2.0)] == [0.75, 0.25]
+    assert seen.detectable(0.5) == 3
 
 
 def test_what_cannot_be_reached_is_named():
