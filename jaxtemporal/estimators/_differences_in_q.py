@@ -1,9 +1,11 @@
 """The slope of the long-run reward in the probability of treatment, at a fair coin."""
 
+import functools
 from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from .._backend import add_up, cell_sums, jit_solver, matmul, row_sums
@@ -17,8 +19,12 @@ from ..markov import (
     check_every_arm_ran,
     check_model,
     fit,
+    kinked,
+    refined_law_shift,
+    refined_rises,
     solve,
 )
+from ..optimal import feeds_empty_cells
 from ._contract import Limit, LongRun, TallyEstimator
 
 
@@ -52,10 +58,10 @@ class DifferencesInQ(TallyEstimator):
         model, steps = run.model, float(jnp.finfo(run.kappa.dtype).eps) ** -2
         rewards = (by_edge(model, each) for each in (model.rewards, model.reward_variance))
         fitted = Model(arm_transitions(model), *rewards, pattern=model.pattern)
-        found = slopes(fitted, run.kappa * steps)
-        bias, variance = found.estimate - run.effect, found.standard_error**2 * steps
+        values, variances, status = _slopes(fitted, run.kappa * steps)
         law = jnp.broadcast_to(run.kappa.sum(axis=0, keepdims=True), run.kappa.shape)
-        return Limit(bias, variance, law, found.status)
+        edges = feeds_empty_cells(model, law, run.kappa)
+        return Limit(values - run.effect, kinked(variances, model.transitions, edges), law, status)
 
 
 @jit_solver
@@ -65,49 +71,57 @@ def _estimate(tally: Tally) -> Estimate:
 
 def slopes(model: Model, visits: Array) -> Estimate:
     """The estimate, were this model the fit to so many visits."""
+    values, variances, status = _slopes(model, visits)
+    error = jnp.sqrt(variances) * visits.astype(variances.dtype).sum() ** -0.5
+    return Estimate.with_interval(values, error, status)
+
+
+def _slopes(model: Model, counts: Array) -> tuple[Array, Array, Array]:
+    """Each estimate, n times its variance, and a status."""
     check_model(model)
+    visits = counts.astype(model.dtype)
+    shares = jnp.maximum(visits, 1) * (1 / jnp.maximum(visits.sum(), 1))
 
     def for_treatment(arm: Array) -> tuple[Array, Array, Array]:
-        arrays = model.transitions, model.rewards, model.reward_variance, visits
-        *pair, counts = (jnp.stack([each[0], each[arm]]) for each in arrays)
-        return _slope(Model(*pair, pattern=model.pattern), counts)
+        arrays = model.transitions, model.rewards, model.reward_variance, visits, shares
+        *pair, seen, share = (jnp.stack([each[0], each[arm]]) for each in arrays)
+        return _slope(Model(*pair, pattern=model.pattern), seen, share)
 
     if model.num_arms == 2:
-        return Estimate.with_interval(*_slope(model, visits))
-    values, errors, statuses = jax.vmap(for_treatment)(jnp.arange(1, model.num_arms))
-    return Estimate.with_interval(values, errors, first_failure(*statuses))
+        return _slope(model, visits, shares)
+    values, variances, statuses = jax.vmap(for_treatment)(jnp.arange(1, model.num_arms))
+    return values, variances, first_failure(*statuses)
 
 
-def _slope(pair: Model, counts: Array) -> tuple[Array, Array, Array]:
-    """The estimate for two arms, its standard error, and a status."""
-    moves, visits = pair.transitions, counts.astype(pair.transitions.dtype)
-    chain = solve(pair.pattern, add_up(moves) / 2, visits.sum(axis=0).argmax())
+def _slope(pair: Model, visits: Array, shares: Array) -> tuple[Array, Array, Array]:
+    """The same for two arms, whose cells have these shares of the n steps."""
+    moves, pattern = pair.transitions, pair.pattern
+    mixed = add_up(moves) / 2
+    chain = solve(pattern, mixed, visits.sum(axis=0).argmax())
     law = chain.stationary
-
-    def potential(by_state: Array) -> Array:
-        """The potential of these rewards, at the state that each edge leads to."""
-        return pair.pattern.ahead(chain.potential(by_state - matmul(law, by_state)))
+    rises = functools.partial(refined_rises, chain, pattern, mixed)
 
     # Rewards are measured from one that is often paid, so that an offset costs no digits.
     rewards = pair.rewards - matmul(law, row_sums(moves[0] * pair.rewards[0]))
-    outcomes = rewards + potential(add_up(cell_sums(moves * rewards)) / 2)[None]
+    outcomes = rewards + rises(add_up(cell_sums(moves * rewards)) / 2)[None]
     control, treated = cell_sums(moves * outcomes)
     advantage = treated - control
 
     # A move also shifts the estimate through g, by way of ρ's slope, and through ρ itself.
-    drift = chain.law_shift(pair.pattern.onward(law, moves[1] - moves[0]))
-    law_slope = drift - drift.sum() * law
-    pull = jnp.stack([law_slope / 2 - law, law_slope / 2 + law])[..., None]
-    influence = pull * outcomes + (law[:, None] * potential(advantage) / 2)[None]
-    spread = _variances(moves, influence) + cell_sums(moves * pull**2 * pair.reward_variance)
-    error = jnp.sqrt((spread / jnp.maximum(visits, 1)).sum())
+    law_slope = refined_law_shift(chain, pattern, mixed, moves[1] - moves[0])
+    # Dividing by the root of a share before squaring keeps rare cells from underflowing.
+    scale = lax.rsqrt(shares)[..., None]
+    pull = scale * jnp.stack([law_slope / 2 - law, law_slope / 2 + law])[..., None]
+    influence = pull * outcomes + scale * (law[:, None] * rises(advantage) / 2)[None]
+    noise = cell_sums(moves * pull**2 * pair.reward_variance)
+    variance = (_variances(moves, influence) + noise).sum()
 
     supported = SMOOTHED_FIT.holds(jnp.stack([law, law]), visits)
     status = first_failure(
         require(jnp.isfinite(pair.rewards).all(), Status.INVALID_INPUT),
-        require((chain.status == 0) & supported & jnp.isfinite(error), Status.NOT_IDENTIFIED),
+        require((chain.status == 0) & supported & jnp.isfinite(variance), Status.NOT_IDENTIFIED),
     )
-    return matmul(law, advantage), error, status
+    return matmul(law, advantage), variance, status
 
 
 def _variances(moves: Array, values: Float[Array, "2 S D"]) -> Float[Array, "2 S"]:

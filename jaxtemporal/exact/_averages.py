@@ -16,31 +16,34 @@ from jaxtyping import Array, Float
 from .._backend import add_up, cell_sums, greatest_in_batch, matmul
 from .._base import Status, first_failure, ratio, require
 from ..markov import (
+    ACCURACY,
     Chain,
     Model,
     Pattern,
+    PoissonSolution,
     against_control,
     arm_transitions,
     by_edge,
     by_state,
+    refined_rises,
     solve,
 )
 from ..optimal import mixed_chain
 from ._forms import Allocation, Average, dense_or_refuse, with_last_arm_in_state
 from ._moments import WindowRow, lay_out, take_turns
-from ._sums import Draws, alternating_sum, drawn_sum, mean_law
+from ._sums import Draws, Total, alternating_sum, drawn_sum, mean_law
 
 
 def average_error(
     model: Model,
-    stationary: Array,
+    arms: PoissonSolution,
     allocation: Allocation,
     average: Average,
     law: Array,
     steps: Array,
 ) -> tuple[Array, Array, Array]:
-    """Each effect's bias and variance, and a status."""
-    model = dense_or_refuse(model)
+    """Each effect's bias, n times its variance, and a status."""
+    model, stationary = dense_or_refuse(model), arms.stationary
     transitions, rewards = arm_transitions(model), by_edge(model, model.rewards)
     # Subtract each arm's gain twice: the second pass removes the first one's rounding error.
     gains = jnp.zeros_like(stationary[:, 0])
@@ -52,32 +55,36 @@ def average_error(
         allocation, law, edges = with_last_arm_in_state(allocation, law, edges)
     row = lay_out(*edges, allocation=allocation, average=average, steps=steps)
     if allocation.order == "alternating":
-        bias, variance, identified = _alternating_error(row, allocation, average, law, steps)
+        error, identified = _alternating_error(row, allocation, average, law, steps)
     else:
-        bias, variance, identified = _drawn_error(row, allocation, average, law, gains, steps)
+        error, identified = _drawn_error(row, allocation, average, law, gains, steps)
 
-    lag = jnp.int32(average.lag)
+    (bias, variance, rounding), lag = error, jnp.int32(average.lag)
     valid = (lag >= 0) & (row.back < average.memories[-1])
     if allocation.order == "minimax":
         valid &= (lag <= allocation.width) & (row.regulars >= 0)
+    # Next to a true variance of zero any rounding is large, so only float32's is held against it.
+    exempt = (arms.variance == 0).all() | (variance.dtype == jnp.float64)
     status = first_failure(
-        require(valid, Status.INVALID_INPUT), require(identified, Status.NOT_IDENTIFIED)
+        require(valid, Status.INVALID_INPUT),
+        require(identified, Status.NOT_IDENTIFIED),
+        require((rounding <= ACCURACY * variance).all() | exempt, Status.IMPRECISE),
     )
     return bias, variance, status
 
 
 def _alternating_error(
     row: WindowRow, allocation: Allocation, average: Average, law: Array, steps: Array
-) -> tuple[Array, Array, Array]:
+) -> tuple[Total, Array]:
     divisors = allocation.turns(steps, average.lag).astype(law.dtype)
     total = functools.partial(alternating_sum, law=law)
-    bias, variance = _for_each_effect(total, row, divisors, jnp.zeros_like(divisors), steps)
-    return bias, variance, (divisors > 0).all()
+    error = _for_each_effect(total, row, divisors, jnp.zeros_like(divisors), steps)
+    return error, (divisors > 0).all()
 
 
 def _drawn_error(
     row: WindowRow, allocation: Allocation, average: Average, law: Array, gains: Array, steps: Array
-) -> tuple[Array, Array, Array]:
+) -> tuple[Total, Array]:
     policy = allocation.policy
     weights = ratio(jnp.ones_like(policy), policy) if average.weighted else jnp.ones_like(policy)
     draws = Draws(policy, policy * weights, policy * weights * weights)
@@ -94,30 +101,35 @@ def _drawn_error(
         centres, divisors = -gains, jnp.full_like(gains, counted.sum())
         identified &= (policy > 0).all()
 
-    def total(row: WindowRow) -> tuple[Array, Array]:
+    def total(row: WindowRow) -> Total:
         # A long memory is slow, so it is used only if some element of a batch needs it.
         sums = [functools.partial(drawn_sum, memory=each) for each in average.memories]
         chosen = functools.partial(lax.switch, greatest_in_batch(row.back), sums)
         return (jax.checkpoint(chosen) if len(sums) > 1 else chosen)(row, draws, law, typical)
 
-    bias, variance = _for_each_effect(total, row, divisors, centres, steps)
-    if average.normalised:
-        variance *= allocation.few_windows(matmul(policy, typical), steps)
-    return bias, variance, identified
+    error_about = functools.partial(_for_each_effect, total, row, divisors, steps=steps)
+    if average.weighted and not average.normalised:
+        # The weights have mean one, so the gains add no bias, only rounding. They do add variance.
+        both = jax.vmap(error_about)(jnp.stack([jnp.zeros_like(centres), centres]))
+        return Total(both.mean[0], both.variance[1], both.rounding[1]), identified
+    error = error_about(centres)
+    inflation = allocation.few_windows(matmul(policy, typical), steps) if average.normalised else 1
+    return Total(error.mean, error.variance * inflation, error.rounding * inflation), identified
 
 
 def _for_each_effect(
-    total: Callable[[WindowRow], tuple[Array, Array]],
+    total: Callable[[WindowRow], Total],
     row: WindowRow,
     divisors: Array,
     centres: Array,
     steps: Array,
-) -> tuple[Array, Array]:
+) -> Total:
+    """The biases, and n times the variances and their rounding."""
     arms, steps = jnp.eye(len(centres), dtype=centres.dtype), steps.astype(centres.dtype)
 
-    def error(contrast: Array) -> tuple[Array, Array]:
-        mean, variance = total(row.rescaled(contrast * ratio(steps, divisors), -centres))
-        return matmul(contrast, centres) + mean / steps, variance / steps / steps
+    def error(contrast: Array) -> Total:
+        mean, variance, rounding = total(row.rescaled(contrast * ratio(steps, divisors), -centres))
+        return Total(matmul(contrast, centres) + mean / steps, variance / steps, rounding / steps)
 
     contrasts = arms[1:] - arms[:1]
     return error(contrasts[0]) if len(contrasts) == 1 else jax.vmap(error)(contrasts)
@@ -188,9 +200,9 @@ def variance_of_mean(model: Model, allocation: Allocation, law: Array, steps: Ar
         return _markov_variance(chain, pattern, allocation.policy, *edges)
     row = lay_out(*edges, allocation=allocation, average=Average(), steps=steps)
     if allocation.order == "alternating":
-        _, variance = alternating_sum(row, law)
+        variance = alternating_sum(row, law).variance
     else:
-        _, variance = drawn_sum(row, Draws(*[allocation.policy] * 3), law, law, memory=1)
+        variance = drawn_sum(row, Draws(*[allocation.policy] * 3), law, law, memory=1).variance
     return variance / steps.astype(variance.dtype)
 
 
@@ -200,7 +212,8 @@ def _markov_variance(
     """The limit of n times the variance of the terms' mean: E(term + g(X′) − g(X) − α)²."""
     earned = add_up(policy * cell_sums(transitions * terms))
     mean = matmul(chain.stationary, earned)
-    increments = terms - mean + pattern.rises(chain.potential(earned - mean))[None]
+    rises = refined_rises(chain, pattern, mixed_chain(transitions, policy), earned)
+    increments = terms - mean + rises[None]
     return (
         policy * chain.stationary[None] * cell_sums(transitions * (increments**2 + noise))
     ).sum()

@@ -155,18 +155,19 @@ def _predict(
     exact, supported, calibration = False, jnp.bool_(True), None
     if not isinstance(method, Average):
         limit, supported = tally_limit(model, arms, effect, allocation, method, law, steps)
-        bias, variance, reached = limit.bias, limit.variance / horizon, limit.status
+        bias, variance, reached = limit.bias, limit.variance, limit.status
         calibration = limit.calibration
     elif allocation.draws_every_step and method.is_plain and model.pattern.is_large:
         bias, variance, reached = limit_of_average(model, policy, effect)
         # With windows of one step, any burn-in drops every step.
         reached = first_failure(require(method.lag == 0, Status.NOT_IDENTIFIED), reached)
-        variance /= horizon
     else:
-        bias, variance, reached = average_error(
-            model, arms.stationary, allocation, method, law, steps
-        )
+        bias, variance, reached = average_error(model, arms, allocation, method, law, steps)
         exact = allocation.order == "alternating" or not method.normalised
+    limits = jnp.finfo(horizon.dtype)
+    least = limits.tiny * jnp.maximum(horizon, 1 / limits.eps)
+    underflows = ((variance > 0) & (variance < least)).any()
+    variance /= horizon
     mse = bias**2 + variance
     covered = exact or (allocation.probability_of_windows(1, steps) >= LEAST_COVERED).all()
     valid = jnp.isfinite(policy).all() & jnp.isfinite(law).all() & (steps > 0)
@@ -175,7 +176,7 @@ def _predict(
         *arms.status,
         require(covered, Status.NOT_IDENTIFIED),
         reached,
-        require(jnp.isfinite(mse).all(), Status.IMPRECISE),
+        require(jnp.isfinite(mse).all() & ~underflows, Status.IMPRECISE),
     )
     error = ExactError(*nan_on_failure(status, (bias, variance, mse)), fixed & exact, status)
     return Prediction(error, allocation, supported, calibration)

@@ -1,8 +1,9 @@
 """The moments of a sum of rewards over a stretch of steps, a window, and a row of windows.
 
 A stretch is summed up by its transition matrix and the sum's first two moments. Stretches compose
-by matrix products, so repeated squaring gives any length in logarithmic time. A window is cut at
-the estimator's lag, into an early and a late part.
+by matrix products, so repeated squaring gives any length in logarithmic time. The moments are
+central, since the large means of alternating windows cancel, and their squares would bury the
+variance. A window is cut at the estimator's lag, into an early and a late part.
 
 Counts may be traced, so that a new horizon or window never recompiles. A loop of unknown length has
 no reverse derivative, so under differentiation it runs to a fixed length, skipping the spare turns.
@@ -32,15 +33,15 @@ class Moments(NamedTuple):
 
     Attributes:
         moves: the probability of y.
-        joint: E[Y; y].
+        joint: E[Y − mean; y].
         mean: E[Y].
-        square: E[Y²].
+        variance: Var Y.
     """
 
     moves: Float[Array, "S S"]
     joint: Float[Array, "S S"]
     mean: Float[Array, " S"]
-    square: Float[Array, " S"]
+    variance: Float[Array, " S"]
 
     @staticmethod
     def nothing(moves: Array) -> "Moments":
@@ -50,17 +51,16 @@ class Moments(NamedTuple):
 
     def then(self, later: "Moments") -> "Moments":
         """This stretch followed by another, whose end states may be lumped into one column."""
+        ahead = matmul(self.moves, later.mean)
+        apart = later.mean[None] - ahead[:, None]
+        joint = self.joint + self.moves * apart
+        between = row_sums((self.joint + joint) * apart)
         return Moments(
             chained(self.moves, later.moves),
-            matmul(self.joint, later.moves) + matmul(self.moves, later.joint),
-            self.mean + matmul(self.moves, later.mean),
-            self.square + 2 * matmul(self.joint, later.mean) + matmul(self.moves, later.square),
+            matmul(joint, later.moves) + matmul(self.moves, later.joint),
+            self.mean + ahead,
+            self.variance + between + matmul(self.moves, later.variance),
         )
-
-    def charged(self, charge: Array) -> "Moments":
-        """The moments of Y − charge."""
-        square = self.square + charge * (charge - 2 * self.mean)
-        return Moments(self.moves, self.joint - charge * self.moves, self.mean - charge, square)
 
 
 def chained(first: Array, second: Array) -> Float[Array, "S S"]:
@@ -148,36 +148,39 @@ class Window(NamedTuple):
     moves: Float[Array, "A S S"]
     joint: Float[Array, "A 2 S S"]
     mean: Float[Array, "A 2 S"]
-    products: Float[Array, "A 2 2 S"]
+    covariances: Float[Array, "A 2 2 S"]
 
     @staticmethod
     @jax.vmap
     def of(early: Moments, late: Moments) -> "Window":
-        mixed = matmul(early.joint, late.mean)
+        after = Moments.nothing(early.moves).then(late)
+        mixed = row_sums(early.joint * (late.mean[None] - after.mean[:, None]))
         return Window(
-            chained(early.moves, late.moves),
-            jnp.stack([matmul(early.joint, late.moves), matmul(early.moves, late.joint)]),
-            jnp.stack([early.mean, matmul(early.moves, late.mean)]),
-            jnp.array([[early.square, mixed], [mixed, matmul(early.moves, late.square)]]),
+            after.moves,
+            jnp.stack([matmul(early.joint, late.moves), after.joint]),
+            jnp.stack([early.mean, after.mean]),
+            jnp.array([[early.variance, mixed], [mixed, after.variance]]),
         )
+
+    @property
+    def raw_joint(self) -> Float[Array, "A 2 S S"]:
+        """E[Y; y], for each part."""
+        return self.joint + self.mean[..., None] * self.moves[:, None]
+
+    @property
+    def products(self) -> Float[Array, "A 2 2 S"]:
+        """The mean product of each pair of parts."""
+        return self.covariances + self.mean[:, None] * self.mean[:, :, None]
 
     def rescaled(self, scales: Float[Array, " A"], shifts: Float[Array, "A 2"]) -> "Window":
         """With each part's sum Y changed to scale · (Y + shift)."""
-        scale, shift = scales.reshape(-1, 1, 1), shifts[..., None]
-        mean = self.mean + shift
-        products = (
-            self.products
-            + shift[:, None] * mean[:, :, None]
-            + (shift[:, :, None] * self.mean[:, None])
-        )
-        joint = self.joint + shift[..., None] * self.moves[:, None]
-        return Window(
-            self.moves, scale[..., None] * joint, scale * mean, scale[..., None] ** 2 * products
-        )
+        scale = scales.reshape(-1, 1, 1, 1)
+        mean = scale[..., 0] * (self.mean + shifts[..., None])
+        return Window(self.moves, scale * self.joint, mean, scale**2 * self.covariances)
 
     def late(self, arm: int | Array) -> Moments:
         return Moments(
-            self.moves[arm], self.joint[arm, 1], self.mean[arm, 1], self.products[arm, 1, 1]
+            self.moves[arm], self.joint[arm, 1], self.mean[arm, 1], self.covariances[arm, 1, 1]
         )
 
 
@@ -233,8 +236,9 @@ def lay_out(
 
     @jax.vmap
     def parts(moves: Array, paid: Array, noise: Array) -> list[Moments]:
-        joint = moves * paid
-        step = Moments(moves, joint, row_sums(joint), row_sums(joint * paid + moves * noise))
+        mean = row_sums(moves * paid)
+        apart = paid - mean[:, None]
+        step = Moments(moves, moves * apart, mean, row_sums(moves * (apart**2 + noise)))
         whole = Moments.nothing(jnp.eye(len(moves), dtype=moves.dtype))
         counts = [*lengths[1], jnp.where(cut_short, early[2], lengths[2, 1]), lengths[0, 1]]
         ends = [whole, whole, Moments.nothing(jnp.ones_like(moves[:, :1])), whole]

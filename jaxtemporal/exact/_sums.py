@@ -13,15 +13,21 @@ a variance is never a difference of large numbers.
 import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._backend import einsum, matmul
+from .._backend import add_up, einsum, matmul
+from .._base import ratio
 from ..markov import cleared
 from ..optimal import mixed_chain
 from ._moments import Moments, Window, WindowRow, chained, repeat, take_turns, total_visits
+
+# A variance found from squares has been seen to be off by up to this many of their roundings.
+_ROUNDINGS = 8
 
 
 class Draws(NamedTuple):
@@ -30,6 +36,31 @@ class Draws(NamedTuple):
     policy: Float[Array, "A S"]
     once: Float[Array, "A S"]
     twice: Float[Array, "A S"]
+
+
+class Total(NamedTuple):
+    """A sum's mean and variance, and the error that rounding may have left in that variance."""
+
+    mean: Float[Array, ""]
+    variance: Float[Array, ""]
+    rounding: Float[Array, ""]
+
+
+class _Terms(NamedTuple):
+    """The linear map of a row of terms. Unlike in `Moments`, these are taken about zero."""
+
+    moves: Float[Array, "S S"]
+    joint: Float[Array, "S S"]
+    mean: Float[Array, " S"]
+    square: Float[Array, " S"]
+
+    def then(self, later: "_Terms") -> "_Terms":
+        return _Terms(
+            chained(self.moves, later.moves),
+            matmul(self.joint, later.moves) + matmul(self.moves, later.joint),
+            self.mean + matmul(self.moves, later.mean),
+            self.square + 2 * matmul(self.joint, later.mean) + matmul(self.moves, later.square),
+        )
 
 
 class _Future(NamedTuple):
@@ -48,7 +79,7 @@ def mean_law(law: Float[Array, " S"], moves: Array, count: Array) -> Float[Array
     return total / total.sum()
 
 
-def alternating_sum(row: WindowRow, law: Float[Array, " S"]) -> tuple[Array, Array]:
+def alternating_sum(row: WindowRow, law: Float[Array, " S"]) -> Total:
     """The mean and variance of the late parts' sum, when the arms take turns."""
     windows = [row.regular.late(arm) for arm in range(len(row.regular.moves))]
     rounds, spare = jnp.divmod(row.regulars, len(windows))
@@ -58,19 +89,39 @@ def alternating_sum(row: WindowRow, law: Float[Array, " S"]) -> tuple[Array, Arr
     one_round = functools.reduce(Moments.then, windows)
     typical = lax.stop_gradient(one_round)
     charge = matmul(mean_law(lax.stop_gradient(law), typical.moves, rounds), typical.mean)
-    (run,) = repeat(Moments.then, one_round.charged(charge), [rounds], [end])
-    return _from_start(law, run.mean, run.square, charge * rounds.astype(law.dtype))
+
+    def total(rest: tuple, last: tuple) -> tuple[Array, Array]:
+        stretches = Moments(one_round.moves, *rest), [rounds], [Moments(end.moves, *last)]
+        (run,) = repeat(Moments.then, *stretches)
+        mean = matmul(law, run.mean)
+        return mean, matmul(law, run.variance + (run.mean - mean) ** 2)
+
+    # A round's mean keeps the rounding error of its windows' means, which a slow chain adds up. To
+    # see how far, a second sum is run beside the first, on errors of that size with random signs.
+    sizes = lax.stop_gradient(add_up(abs(window.mean) for window in windows))
+    errors = ratio(sizes, sizes.max()) * np.random.default_rng(0).normal(size=len(law)).astype(
+        law.dtype
+    )
+    probe = Moments.nothing(one_round.moves)._replace(mean=errors), Moments.nothing(end.moves)
+    real = one_round._replace(mean=one_round.mean - charge), end
+    both = jax.tree.map(lambda *each: jnp.stack(each), *([x[1:] for x in y] for y in (real, probe)))
+    (mean, _), (variance, spurious) = jax.vmap(total)(*both)
+    noise = jnp.finfo(law.dtype).eps * sizes.max() * jnp.sqrt(lax.stop_gradient(abs(spurious)))
+    rounding = noise * (noise + jnp.sqrt(lax.stop_gradient(abs(variance))))
+    return Total(
+        mean + charge * rounds.astype(law.dtype), cleared(variance, variance < 0), rounding
+    )
 
 
-def drawn_sum(
-    row: WindowRow, draws: Draws, law: Array, typical: Array, memory: int
-) -> tuple[Array, Array]:
+def drawn_sum(row: WindowRow, draws: Draws, law: Array, typical: Array, memory: int) -> Total:
     """The mean and variance of the terms' sum, from the first state's law and the mean law."""
     regular, back = row.regular, row.back
     moves = mixed_chain(regular.moves, draws.policy)
     term = _one_term(regular, draws, moves, back, memory)
     charge = lax.stop_gradient(matmul(typical, term.mean))
-    term = term.charged(charge)._replace(moves=moves)
+    term = term._replace(
+        moves=moves, joint=term.joint - charge * term.moves, mean=term.mean - charge
+    )
     ages = jnp.arange(memory + 1, dtype=back.dtype)[:, None]
     pays = (ages == jnp.stack([back + 1, back])[None]).astype(law.dtype)
     rules = draws, pays, charge
@@ -94,21 +145,25 @@ def drawn_sum(
 
     # The map sends the mean k + 2 windows on, and the next square, to the square.
     own = near.square - matmul(moves, previous_square) - 2 * matmul(term.joint, delayed)
-    end = Moments.nothing(jnp.ones_like(moves[:, :1]))
-    end = end._replace(mean=term.mean + matmul(moves, delayed), square=near.square)
-    (far,) = repeat(Moments.then, term._replace(square=own), [row.regulars - walked], [end])
+    lumped = jnp.ones_like(moves[:, :1])
+    end = _Terms(lumped, 0 * lumped, term.mean + matmul(moves, delayed), near.square)
+    (far,) = repeat(_Terms.then, term._replace(square=own), [row.regulars - walked], [end])
     caught_up = walk(near._replace(mean=far.mean), back + 1)[0]._replace(square=far.square)
     run = optax.tree.where(row.regulars > walked, caught_up, near)
     if row.first is not None:
         run = _one_window(run, row.first, *rules)
-    windows = row.regulars + 1 + int(row.first is not None)
-    return _from_start(law, run.mean, run.square, charge * windows.astype(law.dtype))
+    count = (row.regulars + 1 + int(row.first is not None)).astype(law.dtype)
+    mean = matmul(law, run.mean)
+    variance = matmul(law, run.square) - mean**2
+    squares = mean**2 + count * einsum("ax,x,appx->", draws.twice, typical, regular.products)
+    rounding = _ROUNDINGS * jnp.finfo(law.dtype).eps * squares
+    return Total(mean + charge * count, cleared(variance, variance < 0), rounding)
 
 
-def _one_term(window: Window, draws: Draws, moves: Array, back: Array, memory: int) -> Moments:
+def _one_term(window: Window, draws: Draws, moves: Array, back: Array, memory: int) -> _Terms:
     """The first moments of a term, and the moves of the k + 2 windows that it spans."""
     onward = draws.once[..., None] * window.moves
-    early, late = (draws.once[..., None] * window.joint[:, part] for part in range(2))
+    early, late = (draws.once[..., None] * window.raw_joint[:, part] for part in range(2))
     closing = matmul(late, moves) + matmul(onward, early), chained(moves, moves)
 
     def widen(carry: tuple, _: Array, factors: tuple) -> tuple:
@@ -116,7 +171,7 @@ def _one_term(window: Window, draws: Draws, moves: Array, back: Array, memory: i
 
     joint, spanned = take_turns(widen, closing, (onward, moves), back, memory - 1)
     mean = joint.sum(axis=(0, 2))
-    return Moments(spanned, joint.sum(axis=0), mean, jnp.zeros_like(mean))
+    return _Terms(spanned, joint.sum(axis=0), mean, jnp.zeros_like(mean))
 
 
 def _one_window(
@@ -131,14 +186,14 @@ def _one_window(
     def carried(values: Array) -> Array:
         return einsum("axy,a...y->a...x", window.moves, values)
 
-    once, twice = draws.once[:, None], draws.twice[:, None, None]
+    once, twice, joint = draws.once[:, None], draws.twice[:, None, None], window.raw_joint
     rest = older(later.open_mean, 1)
     mean = once * (carried(rest) + einsum("dp,apx->adx", pays, window.mean))
-    paid_by_rest = einsum("dp,apxy,aey->adex", pays, window.joint, rest)
+    paid_by_rest = einsum("dp,apxy,aey->adex", pays, joint, rest)
     paid_by_paid = einsum("dp,eq,apqx->adex", pays, pays, window.products)
     pairs = carried(older(later.open_by_open, 1, 2)) + paid_by_paid
     pairs = twice * (pairs + paid_by_rest + paid_by_rest.swapaxes(1, 2))
-    paid_by_later = einsum("dp,apxy,y->adx", pays, window.joint, later.mean)
+    paid_by_later = einsum("dp,apxy,y->adx", pays, joint, later.mean)
     by_later = once * (carried(older(later.open_by_later, 1)) + paid_by_later)
 
     def expected(values: Array) -> Array:
@@ -149,9 +204,3 @@ def _one_window(
     square += charge * (charge - 2 * (new + ahead))
     by_later += pairs[:, :, 0] - charge * mean
     return _Future(new + ahead - charge, square, mean, by_later, pairs)
-
-
-def _from_start(law: Array, mean: Array, square: Array, charged: Array) -> tuple[Array, Array]:
-    mean = matmul(law, mean)
-    variance = matmul(law, square) - mean**2
-    return mean + charged, cleared(variance, variance < 0)

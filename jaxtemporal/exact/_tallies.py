@@ -6,6 +6,7 @@ influence terms, one for each step, and so the variance of a mean reward with th
 """
 
 import functools
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +17,24 @@ from .._backend import matmul
 from .._base import Status, first_failure, promised, ratio, require
 from ..estimators import Limit, LongRun, TallyEstimator
 from ..inference import LARGE_SAMPLE, Estimate, Influence, estimate_influence
-from ..markov import DENSE, Model, PoissonSolution, Tally, arm_transitions, by_edge, invert, kinked
+from ..markov import (
+    ACCURACY,
+    DENSE,
+    Model,
+    PoissonSolution,
+    Tally,
+    arm_transitions,
+    by_edge,
+    invert,
+    kinked,
+)
 from ..optimal import feeds_empty_cells, markov_occupancy, mixed_chain
 from ._averages import variance_of_mean
 from ._forms import Allocation, dense_or_refuse, with_last_arm_in_state
 from ._moments import chained, repeat, total_visits
+
+# An estimator's sums of rewards are taken to be off by this many roundings.
+_ROUNDINGS = 4
 
 
 def _long_run_occupancy(
@@ -90,9 +104,8 @@ def _by_delta_method(
     closed = (transitions == 0) & (model.pattern.ahead(run.kappa.sum(axis=0)) > 0)[None]
     counts = n * run.kappa[..., None] * transitions
     counts += jnp.where(closed & (run.kappa > 0)[..., None], _if_differentiated(counts), 0)
-    mean = jnp.where(counts > 0, by_edge(model, model.rewards), 0)
-    expected = Tally(counts, mean, counts * noise, model.pattern)
-    terms, found = estimate_influence(estimator.finish, expected)
+    expected = Tally(counts, by_edge(model, model.rewards), counts * noise, model.pattern)
+    terms, found, accurate = _centred_influence(estimator, expected)
 
     def variance(terms: Influence) -> Array:
         # The noise on a reward is normal, so its square has mean v and variance 2v².
@@ -111,6 +124,7 @@ def _by_delta_method(
     # Rounding or comparing gives a gradient of zero, which would pass for a lack of noise.
     differentiable = jnp.stack([each.any() for each in terms]).any()
     status = first_failure(
+        require(accurate, Status.IMPRECISE),
         jnp.int32(found.status),
         require(jnp.isfinite(found.estimate).all(), Status.NOT_IDENTIFIED),
         require(differentiable, Status.INVALID_INPUT),
@@ -119,6 +133,34 @@ def _by_delta_method(
     edges = feeds_empty_cells(model, weights, run.kappa)
     bias, variances = kinked((bias, variances), model.transitions, edges)
     return Limit(bias, variances, weights, status, jnp.where(calibration > 0, calibration, 1))
+
+
+def _centred_influence(
+    estimator: TallyEstimator, tally: Tally
+) -> tuple[Influence, Estimate, Array]:
+    """The estimate and its influence terms, and whether the rewards' offset has spared them.
+
+    An offset that would cost an estimator its digits is taken off. That is right if it changes the
+    result by no more than rounding, as it does for any difference between the arms.
+    """
+    counts, rewards = tally.counts, tally.mean
+    offset = lax.stop_gradient(rewards.ravel()[counts.argmax()])
+    rounding = _ROUNDINGS * jnp.finfo(offset.dtype).eps * abs(offset)
+    shares = counts / counts.sum()
+    deviation = jnp.sqrt((shares * (rewards - offset) ** 2 + tally.spread / counts.sum()).sum())
+    matters = (rounding > ACCURACY * deviation) & (deviation > 0)
+
+    def about(origin: Array) -> tuple[Influence, Estimate]:
+        mean = jnp.where(counts > 0, rewards - origin, 0)
+        return estimate_influence(estimator.finish, replace(tally, mean=mean))
+
+    terms, found = both = lax.map(about, jnp.stack([0 * offset, jnp.where(matters, offset, 0)]))
+    pulls = (terms.per_reward * counts[None, None]).reshape(2, len(terms.per_reward[0]), -1)
+    reach, change = (abs(each).sum(axis=1) for each in (pulls[0], pulls[1] - pulls[0]))
+    moved = abs(found.estimate[1] - found.estimate[0]).ravel().astype(reach.dtype)
+    same = ((moved <= rounding * reach) & (change * deviation <= rounding * reach)).all()
+    terms, found = jax.tree.map(lambda each: each[1], both)
+    return terms, found, ~matters | same | ~jnp.isfinite(both[1].estimate[0]).all()
 
 
 @jax.custom_jvp

@@ -24,7 +24,17 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._backend import diagonal, einsum, flat_vmap, map_in_tiles, matmul, matvec, one_hot, vecmat
+from .._backend import (
+    diagonal,
+    dot,
+    einsum,
+    flat_vmap,
+    map_in_tiles,
+    matmul,
+    matvec,
+    one_hot,
+    vecmat,
+)
 from .._base import Status, require
 from ._elimination import expected_visits
 
@@ -66,7 +76,18 @@ class Chain(eqx.Module):
 
     def rounded_potential(self, excess: Array, sizes: Array) -> tuple[Array, Array]:
         """The potential, and the error that rounding leaves in it if its terms have these sizes."""
-        return self.potential(excess), jnp.finfo(sizes.dtype).eps * self.potential(sizes)
+        return self.potential(excess), self.rounding(self.potential(sizes), sizes)
+
+    def rounding(self, totals: Array, sizes: Array) -> Array:
+        """The error in the potential's differences, given the sizes' totals before the root.
+
+        Every state shares the root's error, which cancels but for each term's own rounding. Those
+        add in squares, so a chain is not suspect merely for having many states.
+        """
+        shared = dot(self.at_root, totals)[None]
+        scattered = shared * jnp.sqrt(dot(self.stationary, self.stationary))[None]
+        apart = abs(totals - shared) + scattered + sizes
+        return jnp.finfo(sizes.dtype).eps * jnp.minimum(apart, totals)
 
     def rounding_variance(self, potential: Array, rounding: Array) -> Array:
         """The variance that this rounding error could add to the potential after one step."""

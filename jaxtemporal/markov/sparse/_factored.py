@@ -140,7 +140,7 @@ class Factored(Chain):
     def rounded_potential(self, excess: Array, sizes: Array) -> tuple[Array, Array]:
         """Both in one pass over the factors."""
         potential, total = self.potential(jnp.stack([excess, sizes], axis=1)).T
-        return potential, jnp.finfo(sizes.dtype).eps * total
+        return potential, self.rounding(total, sizes)
 
     def rounding_variance(self, potential: Array, rounding: Array) -> Array:
         """Each state's potential is worked out from its neighbours', and shares their error."""
