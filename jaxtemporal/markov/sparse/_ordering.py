@@ -15,6 +15,10 @@ def elimination_order(links: Any, widest: int) -> Int[np.ndarray, " S"] | None:
     try:
         import pymetis
     except ImportError:
+        # Older versions of SciPy take only 32-bit indices.
+        links = type(links)(
+            (links.data, np.intc(links.indices), np.intc(links.indptr)), links.shape
+        )
         # Minimum degree would take minutes on a graph that has no small separators.
         return _minimum_degree(links) if _breadth(links) <= 2 * widest else None
     adjacency = pymetis.CSRAdjacency(links.indptr, links.indices)
@@ -27,7 +31,6 @@ def _minimum_degree(links: Any) -> Int[np.ndarray, " S"]:
     from scipy.sparse.linalg import spilu
 
     matrix = (diags_array(np.diff(links.indptr) + 1.0) - links.astype(float)).tocsc()
-    matrix.indices, matrix.indptr = matrix.indices.astype(np.intc), matrix.indptr.astype(np.intc)
     factors = spilu(
         matrix,
         1,
