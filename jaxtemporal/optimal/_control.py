@@ -18,11 +18,20 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from .._backend import cell_sums, jit_solver, matmul
 from .._base import Printable, Status, first_failure, nan_on_failure, raise_on_failure, require
-from ..markov import Model, Pattern, arm_transitions, by_edge, check_model, solve, solve_arms
+from ..markov import (
+    Model,
+    Pattern,
+    arm_transitions,
+    by_edge,
+    check_model,
+    kinked,
+    solve,
+    solve_arms,
+)
 from ._constraints import BUDGET, CAP, TIE_ROUNDINGS, Constraints, as_limits, blended, lost_rewards
 from ._variance import mixed_chain
 
@@ -62,6 +71,7 @@ class _Policy(NamedTuple):
     arms: Int[Array, " S"]
     stationary: Float[Array, " S"]
     potential: Float[Array, " S"]
+    ties: Bool[Array, "A S"]
     gap: Float[Array, ""]
     changed: Array
     steps: Int[Array, ""]
@@ -75,7 +85,8 @@ def optimal_control(model: Model) -> OptimalControl:
         g(x) + α = max_a [r(a,x) + Σ_y P(a,x,y) g(y)].
 
     The gain α is certified to 1e-8 of the rewards' range, or 1e-4 in float32. The gain, occupancy
-    and potential have the derivatives of the best policy, held fixed.
+    and potential have the derivatives of the best policy, held fixed. They have none in a
+    direction that opens a closed move of an arm that ties for best.
 
     Args:
         model: the system.
@@ -114,6 +125,9 @@ def _optimal_control(model: Model) -> OptimalControl:
     )
     cut_off = _is_cut_off(potential)
     potential = jnp.where(cut_off, 0, potential)
+    # Where arms tie, a move that opens can change which is best.
+    contested = (best.ties.sum(axis=0) > 1) & (stationary > 0)
+    edges = (transitions == 0) & (best.ties & contested[None])[..., None]
     gain = lowest + unit * gain
     potential = gain + unit * (potential - matmul(stationary, potential))
     status = first_failure(
@@ -121,6 +135,7 @@ def _optimal_control(model: Model) -> OptimalControl:
         require(best.gap <= (1e-8 if rewards.dtype == jnp.float64 else 1e-4), Status.IMPRECISE),
     )
     values = gain, policy, policy * stationary[None], jnp.where(cut_off, -jnp.inf, potential)
+    values = kinked(values, transitions, edges)
     return OptimalControl(*nan_on_failure(status, values), best.steps, status)
 
 
@@ -141,7 +156,7 @@ def _policy_iteration(pattern: Pattern, transitions: Array, rewards: Array) -> _
         return end._replace(stationary=stationary, changed=jnp.bool_(True)), None
 
     greedy, zeros = rewards.argmax(axis=0).astype(jnp.int32), jnp.zeros_like(rewards[0])
-    start = _Policy(greedy, zeros, zeros, zeros[0], jnp.bool_(True), jnp.int32(0))
+    start = _Policy(greedy, zeros, zeros, rewards < 0, zeros[0], jnp.bool_(True), jnp.int32(0))
     return lax.scan(settle, start, jnp.array([eps**0.6, 0], rewards.dtype))[0]
 
 
@@ -163,7 +178,8 @@ def _improve(pattern: Pattern, transitions: Array, rewards: Array, now: _Policy)
     arms = jnp.where(switch, certain.argmax(axis=0).astype(jnp.int32), now.arms)
     # No policy gains more than the greatest advantage that rounding could be hiding.
     gap = jnp.where(_is_cut_off(potential)[None], 0, advantage + rounding).max()
-    return _Policy(arms, stationary, potential, gap, switch.any(), now.steps + 1)
+    ties = abs(advantage) <= rounding
+    return _Policy(arms, stationary, potential, ties, gap, switch.any(), now.steps + 1)
 
 
 def _evaluate(

@@ -184,12 +184,12 @@ def _is_empty(weights: Array, kappa: Array) -> Array:
 
 def feeds_empty_cells(model: Model, weights: Array, kappa: Array) -> Bool[Array, "A S D"]:
     """The closed moves whose opening may give weight to a cell that the design never visits."""
-    empty = _is_empty(weights, kappa)
+    empty, least = _is_empty(weights, kappa), least_occupancy(kappa)
     # From a state that the design visits, only an arm that it skips can lead to an empty cell.
-    skipped = (empty & ~empty.all(axis=0, keepdims=True)).any(axis=1, keepdims=True)
+    skipped = ((kappa == 0) & (kappa > least).any(axis=0)[None]).any(axis=1, keepdims=True)
     leads_there = ((weights == 0) & (empty | skipped)).astype(kappa.dtype)
     feeds = empty[..., None] | (jax.vmap(model.pattern.ahead)(leads_there) > 0)
-    return (model.transitions <= 0) & (weights > 0)[..., None] & feeds
+    return (model.transitions <= 0) & (weights > least)[..., None] & feeds
 
 
 def reach_status(arms: PoissonSolution, kappa: Array, policy: Array) -> Array:

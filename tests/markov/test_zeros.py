@@ -85,6 +85,14 @@ def test_a_state_that_no_arm_reaches():
     assert reverse > 1e100
 
 
+def test_a_tail_that_underflows_is_not_taken_for_unreached():
+    def variance(e):
+        queue = models.queue(30, jnp.stack([e, 0.001]))
+        return jt.asymptotic_variance(queue, np.full((2, 30), 0.5))
+
+    assert_one_sided(variance, step=1e-8)
+
+
 def test_a_probability_that_rounds_below_zero():
     def effect(e):
         return jt.treatment_effect(linked(e - 1e-17))
@@ -115,6 +123,10 @@ def test_exact_errors(build, design, estimator):
         return found.bias, 1000 * found.variance
 
     assert_one_sided(error, tolerance=1e-5)
+
+
+def test_a_move_that_breaks_a_tie_for_the_best_arm():
+    assert_no_slope(lambda e: jt.optimal_control(transient(e)).gain)
 
 
 def optimum(model):
