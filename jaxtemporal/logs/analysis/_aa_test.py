@@ -155,23 +155,20 @@ def aa_test(
 
 
 def _outcomes(finding: Finding) -> Iterator[tuple[str, tuple[float, float]]]:
-    """Each method's estimate and margin."""
-    found = {
-        method: (each.contrasts.estimates[0, 0], each.margins[0, 0])
-        for method, each in finding.intervals.items()
-    }
+    """The ends of each method's interval."""
+    found = {method: tuple(each.ends[:, 0, 0]) for method, each in finding.intervals.items()}
     yield HEADLINE, found.get(finding.headline or "", (np.nan, np.nan))
     yield from (each for each in found.items() if each[0] != STRATIFIED)
 
 
 def _summarise(metric: str, method: str, outcomes: np.ndarray) -> Row:
-    estimates, margins = outcomes[np.isfinite(outcomes).all(axis=1)].T
-    count = len(margins) or np.nan
+    lower, upper = outcomes[np.isfinite(outcomes).all(axis=1)].T
+    count, margins = len(lower) or np.nan, (upper - lower) / 2
     return {
         "metric": metric,
         "method": method,
         "intervals": len(margins),
-        "false_positive_rate": float((abs(estimates) > margins).sum() / count),
+        "false_positive_rate": float(((lower > 0) | (upper < 0)).sum() / count),
         "rate_error": float(np.sqrt(CONFIDENCE * (1 - CONFIDENCE) / count)),
         "half_width": float(np.median(margins)) if len(margins) else np.nan,
     }

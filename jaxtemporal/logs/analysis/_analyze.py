@@ -110,18 +110,19 @@ class Analysis(Document):
         """One metric's part of the table."""
         finding = self.findings[metric]
         for place, arm in enumerate(self.arms[1:]):
-            for method, (control, found, margins, p_values) in finding.intervals.items():
-                (effect, lift), (margin, lift_margin) = found.estimates[:, place], margins[:, place]
+            for method, interval in finding.intervals.items():
+                found, (lower, upper) = interval.contrasts, interval.ends[..., place]
+                effect, lift = found.estimates[:, place]
                 figures = {
                     "estimate": effect,
                     "standard_error": found.errors[0, place],
-                    "lower": effect - margin,
-                    "upper": effect + margin,
-                    "p_value": p_values[place],
-                    "control": control,
+                    "lower": lower[0],
+                    "upper": upper[0],
+                    "p_value": interval.p_values[place],
+                    "control": interval.control,
                     "lift": lift,
-                    "lift_lower": lift - lift_margin,
-                    "lift_upper": lift + lift_margin,
+                    "lift_lower": lower[1],
+                    "lift_upper": upper[1],
                 }
                 names = {"metric": metric, "arm": arm, "method": method}
                 headline = {"headline": method == finding.headline}

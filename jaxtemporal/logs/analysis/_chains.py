@@ -16,8 +16,8 @@ from jaxtyping import Array, Float
 
 from ..._backend import jit_solver, matmul
 from ..._base import ratio
-from ...estimators import gains, separate_systems, slopes
-from ...inference import batch_residuals, influence, thresholds
+from ...estimators import MLE, gains, separate_systems, slopes
+from ...inference import Estimate, batch_residuals, influence, thresholds
 from ...markov import DEFAULT_PRIOR, DENSE, Tally, by_state, fit
 from .._bins import Bins, bin_states
 from .._log import Log
@@ -183,3 +183,29 @@ def _solve(tally: Tally) -> tuple[tuple[Array, Array], tuple[Array, tuple]]:
 
     terms, found = influence(levels, tally)
     return terms.on_totals(tally), found
+
+
+def mle_stretch(moves: Moves, assignment: Assignment, series: np.ndarray) -> np.ndarray:
+    """By what factor the MLE's skew lengthens each treatment's interval, below and above.
+
+    Permutations have no effect, and so cannot show how the error grows with one. The side on which
+    it does is lengthened, and the other is left to them.
+    """
+    totals = moves.totals(assignment.arm, assignment.num_arms, series, series**2)
+    with jax.enable_x64():
+        found = [_reach(tally) for tally in moves.tallies(*totals)]
+    *sides, usual = np.linalg.norm(moves.weights[:, None, None] * np.array(found), axis=0)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        stretch = np.nan_to_num(np.array(sides) / usual, nan=1)
+    # A shortfall on one side costs as much coverage as half of it on both.
+    longer = (stretch > stretch[::-1]) & (stretch > thresholds.MOST_WIDENING_IGNORED**2)
+    return np.where(longer, stretch, 1)
+
+
+@jit_solver
+def _reach(tally: Tally) -> Float[Array, "3 treatments"]:
+    """How far the MLE's own interval reaches below and above, and how far a symmetric one would."""
+    found = MLE().finish(tally)
+    symmetric = Estimate.with_interval(0.0, found.standard_error).upper
+    reach = found.estimate - found.lower, found.upper - found.estimate, symmetric
+    return jnp.stack(reach).reshape(3, -1)

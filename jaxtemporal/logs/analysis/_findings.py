@@ -13,9 +13,9 @@ from .._bins import Bins
 from .._clock import Duration
 from .._log import Log, Names
 from ._assignment import Assignment, Balance, locked_cycle
-from ._chains import METHODS, Chains, Moves
+from ._chains import METHODS, Chains, Moves, mle_stretch
 from ._checks import Check, Claim, Diagnosis, diagnose
-from ._levels import Interval, Metric, series_of
+from ._levels import Interval, Metric, as_one_series, series_of
 from ._regression import Adjustments, Regression
 
 MEANS, STRATIFIED = "difference in means", "stratified difference"
@@ -70,6 +70,8 @@ class Analyst:
                 diagnosis = diagnosis or diagnose(log, assignment, metric, chains, burn_in)
                 found = map(Interval.by_permutation, chains.estimate()[0], diagnosis.permuted)
                 intervals |= dict(zip(METHODS, found, strict=True))
+                stretch = mle_stretch(self.moves, assignment, as_one_series(log, metric))
+                intervals["MLE"] = intervals["MLE"]._replace(stretch=stretch)
             yield _choose(intervals, diagnosis, strata, locked_cycle(log, assignment))
 
 

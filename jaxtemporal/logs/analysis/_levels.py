@@ -136,12 +136,22 @@ def levels_of(by_series: Iterable[Levels]) -> Levels:
 
 
 class Interval(NamedTuple):
-    """One method's effects (row 0) and lifts (row 1), each give or take its margin."""
+    """One method's effects (row 0) and lifts (row 1), each give or take its margin.
+
+    A skewed interval reaches `stretch` margins below the estimate, and above it.
+    """
 
     control: float
     contrasts: Contrasts
     margins: Float[np.ndarray, "2 treatments"]
     p_values: Float[np.ndarray, " treatments"]
+    stretch: Float[np.ndarray, "2 #treatments"] = np.ones((2, 1))
+
+    @property
+    def ends(self) -> Float[np.ndarray, "2 2 treatments"]:
+        """The lower ends of the effects and lifts, and then the upper ones."""
+        below, above = self.stretch[:, None] * self.margins
+        return np.stack([self.contrasts.estimates - below, self.contrasts.estimates + above])
 
     @staticmethod
     def by_student(levels: Levels, clusters: int, squared_shares: np.ndarray) -> "Interval":
