@@ -136,10 +136,11 @@ def test_a_users_tally_estimator_has_the_error_of_the_mle_that_it_equals(design,
 
 def test_its_power_is_that_of_its_own_interval():
     design, steps = Bernoulli(), jt.steps_needed(MODEL, Bernoulli(), power=0.9)
-    assert_allclose(jt.power(MODEL, design, PlugIn(), steps=steps), 0.9, atol=2e-3)
+    formula = jax.jit(lambda estimator: jt.power(MODEL, design, estimator, steps=steps))
+    assert_allclose(formula(PlugIn()), formula(MLE()), atol=2e-3, equal_nan=False)
     runs = jt.simulate(KEY, MODEL, design, PlugIn(1.5), steps=steps, replications=2048)
     found = np.sign(jt.treatment_effect(MODEL)) * runs.estimate > runs.upper - runs.estimate
-    assert_mean(found, jt.power(MODEL, design, PlugIn(1.5), steps=steps))
+    assert_mean(found, formula(PlugIn(1.5)))
 
 
 class SecondMoments(TallyEstimator):

@@ -30,7 +30,7 @@ from .._base import (
     ratio,
     require,
 )
-from ..inference import Estimate, fit_support, skewed_estimate, thresholds
+from ..inference import Estimate, fit_support, has_mixed, mixing_time, skewed_estimate, thresholds
 from ..markov import (
     DEFAULT_PRIOR,
     Chain,
@@ -107,19 +107,16 @@ def _estimate(tally: Tally, prior: Array) -> Estimate:
     visits = tally.visits.astype(model.dtype)
     extra, noise = unseen_rewards(tally, model)
     moves = model.transitions, model.rewards + extra, model.reward_variance + noise
-    skew = functools.partial(_error_and_slope, model.pattern, visits.sum(axis=0) / visits.sum())
+    skew = functools.partial(_error_and_slope, model.pattern, visits.sum(axis=0))
     errors, slopes, thin, mixing = each_chain(
         model.pattern, skew, chains, arms.potential, visits, *moves
     )
-    # A run that never left its first state has seen nothing of how the system mixes.
-    moved = visits.any(axis=0).sum() >= min(model.num_states, 2)
-    mixed = (visits.sum(axis=1) >= thresholds.FEWEST_MIXING_TIMES * mixing).all()
-    return skewed_estimate(wald, errors, slopes, thin, trusted=moved & mixed)
+    return skewed_estimate(wald, errors, slopes, thin, trusted=has_mixed(visits, mixing))
 
 
 def _error_and_slope(
     pattern: Pattern,
-    shares: Float[Array, " S"],
+    all_visits: Float[Array, " S"],
     chain: Chain,
     potential: Float[Array, " S"],
     visits: Float[Array, " S"],
@@ -127,11 +124,7 @@ def _error_and_slope(
     rewards: Array,
     noise: Array,
 ) -> tuple[Array, Array, Array, Array]:
-    """One arm's √V, its slope in α, the share of V from thin cells, and a mixing time.
-
-    That time is the mean number of steps to reach the arm's busiest state, from where the run has
-    spent these shares of its own time.
-    """
+    """One arm's √V, its slope in α, the share of V from thin cells, and its mixing time."""
     law, weights = chain.stationary, chain.stationary / jnp.maximum(visits, 1)
     outcomes = rewards + pattern.ahead(potential)
     deviations = outcomes - row_sums(transitions * outcomes)[:, None]
@@ -144,7 +137,7 @@ def _error_and_slope(
     changes = deviations * (weights[:, None] * (deviations**2 + 3 * noise) + 4 * later)
     slope = matmul(law * weights, row_sums(transitions * changes)) / 2
     thin = matmul(law * parts, jnp.exp(-visits / thresholds.THIN_VISITS))
-    return error, slope, thin, matmul(shares * (1 - chain.at_root), chain.times_to_root())
+    return error, slope, thin, mixing_time(chain, all_visits)
 
 
 def gains(

@@ -120,3 +120,9 @@ def test_a_simulator_keeps_the_skew_and_the_doubt_of_the_mle():
     simulator = jt.Simulator(step, lambda state: state, jnp.int32(0), num_states=2)
     runs = jt.simulate(KEY, simulator, Bernoulli(), steps=10_000, replications=256)
     assert_between((runs.status == 0) & ~covers(runs, 1 / 6), 0, 0.08)
+
+
+def test_arms_that_live_far_apart_have_a_bounded_interval():
+    runs, wrong = run(jt.models.hu_wager(), Bernoulli(), MLE(), 20_000)
+    assert np.isfinite(runs.upper).all()
+    assert_between(wrong, 0.05, 0.05)

@@ -193,3 +193,14 @@ def test_the_headline_follows_a_check_that_it_has_never_heard_of(claim, method, 
     result = analyze(simulated(QUEUE, Switchback(20)))
     assert result.method == method and words in result.reason
     assert method == "MLE" or result.findings["y"].objection.endswith("St. Ives drifts")
+
+
+def test_a_slow_queue_gets_a_longer_interval_on_the_side_where_it_errs():
+    model = jt.models.queue()
+    rows = [
+        next(row for row in analyze(log).table() if row["method"] == "MLE")
+        for log in (simulated(model, Switchback(100), 20_000, seed) for seed in range(12))
+    ]
+    lower, estimate, upper = np.array([[x["lower"], x["estimate"], x["upper"]] for x in rows]).T
+    assert np.nanmedian((upper - estimate) / (estimate - lower)) > 2
+    assert (upper < jt.treatment_effect(model)).sum() <= 2
