@@ -71,8 +71,9 @@ class Switchback(Design):
 class OptimalSwitchback(Planner):
     """The minimax schedule of Bojinov, Simchi-Levi and Zhao, for `HorvitzThompson(carryover)`.
 
-    In T steps counted from 1, it flips fair coins at steps 1, 2m + 1, 3m + 1, ..., T − 2m + 1. If m
-    does not divide T, the last window takes the remainder.
+    In T steps counted from 1, it flips fair coins at steps 1, 2m + 1, 3m + 1, ..., T − 2m + 1. This
+    is minimax only if m divides T. Otherwise the last window takes the remainder, and the worst
+    risk can be above the least: by 7% for m = 10 and T = 49.
 
     Args:
         carryover: m, the number of later steps that an arm can affect. T must be at least 4m.
