@@ -26,8 +26,12 @@ _ENOUGH_CROSSINGS = 50
 _STEERING_MARGIN = 2
 # A run has as many rounds as keep the steering within this share of it, up to a limit.
 _STEERING_SHARE, _MOST_ROUNDS = 0.05, 16
+# In one round the last arm is never led back, so the fit cannot tell that the first would return.
+_FEWEST_ROUNDS = 2
 # An arm is astray in a state that it would visit less often than this in a run of its own.
 _VISITS_AT_HOME = 10
+# Multiples of 2³² over the golden ratio are evenly spread, and in step with no chain's period.
+_GOLDEN, _PHASE_BITS = 2654435769, 24
 
 
 class Oracle(Planner):
@@ -35,6 +39,8 @@ class Oracle(Planner):
 
     The literal policy starves the cells that it gives little weight, and the fit then fails. So in
     a state that it expects to visit m times, a share `exploration` / √m of the draws is uniform.
+    Visits in quick succession say little, so m is at most the number of times that the slowest arm
+    could, within the run, get back to where it lives. A very short run thus flips a coin.
 
     If the arms live far apart, the policy could stay with one of them for the whole run. The run is
     then cut into turns, one for each arm, and a turn's arm is held until the system has arrived
@@ -98,13 +104,15 @@ class _Steered(Design):
     """A Markov design in rounds, in each of which arm a's turn starts at `turns[a]`.
 
     The arm is held for the first `holds[a]` steps of its turn, and wherever it is `astray`.
+    Steering must explore too, so at `lapses` of a step's phases the arm is arbitrary instead.
     """
 
     probabilities: Float[Array, "A S"]
+    astray: Bool[Array, "A S"]
     round_length: Int[Array, ""]
     turns: Int[Array, " A"]
     holds: Int[Array, " A"]
-    astray: Bool[Array, "A S"]
+    lapses: Int[Array, ""]
 
     def init(self, model: System, steps: ArrayLike) -> Float[Array, "A S"]:
         return self.probabilities
@@ -113,7 +121,8 @@ class _Steered(Design):
         time = step % self.round_length
         arm = add_up(jnp.int32(time >= turn) for turn in self.turns) - 1
         steer = (time - self.turns[arm] < self.holds[arm]) | self.astray[arm, state]
-        return jnp.where(steer, arm, DRAW)
+        phase = jnp.int32(jnp.uint32(step) * jnp.uint32(_GOLDEN) >> (32 - _PHASE_BITS))
+        return jnp.where(steer, jnp.where(phase < self.lapses, phase, arm), DRAW)
 
 
 @jit_solver
@@ -126,9 +135,19 @@ def _make_safe(
 ) -> _Steered:
     horizon, strength = (jnp.asarray(value, best.kappa.dtype) for value in (steps, exploration))
     strength = jnp.where(strength >= 0, strength, jnp.nan)
-    shares = best.kappa.sum(axis=0)
+    shares, transitions = best.kappa.sum(axis=0), arm_transitions(model)
+
+    def law_and_times(chain: Array, guess: Array) -> tuple[Array, Array]:
+        """The stationary law, and the mean time from each state to the busiest."""
+        solved = solve(model.pattern, chain, guess)
+        return solved.stationary, solved.times_to_root()
+
+    guesses = best.kappa.argmax(axis=1)
+    stationary, times = each_chain(model.pattern, law_and_times, transitions, guesses)
+    # Successive visits are alike. The run starts afresh only once an arm has had time to get home.
+    fresh_starts = horizon / matmul(times, shares).max()
     even = jnp.full(model.num_arms, 1 / model.num_arms, shares.dtype)
-    floor = exploring(horizon * shares, strength, even)
+    floor = exploring(jnp.minimum(horizon * shares, fresh_starts), strength, even)
     may_steer = strength > 0
     if constraints is None:
         policy = with_floor(floor, best.probabilities)
@@ -136,23 +155,16 @@ def _make_safe(
         policy = explore_within(model, best, constraints, floor)
         may_steer &= constraints.min_probability == 0
 
-    # The mean time to reach each arm's busiest state, and the policy's, from where the run is.
-    transitions = arm_transitions(model)
-    chains = jnp.concatenate([transitions, mixed_chain(transitions, policy)[None]])
-    guesses = jnp.concatenate([best.kappa, shares[None]]).argmax(axis=1)
-
-    def law_and_times(chain: Array, guess: Array) -> tuple[Array, Array]:
-        solved = solve(model.pattern, chain, guess)
-        return solved.stationary, solved.times_to_root()
-
-    stationary, times = each_chain(model.pattern, law_and_times, chains, guesses)
-    is_slow = may_steer & (matmul(times[-1], shares) * _ENOUGH_CROSSINGS > horizon)
-    arrivals = jnp.where(shares[None] * horizon >= 1, times[:-1], 0).max(axis=1)
+    crossing = matmul(law_and_times(mixed_chain(transitions, policy), shares.argmax())[1], shares)
+    arrivals = jnp.where(shares[None] * horizon >= 1, times, 0).max(axis=1)
+    is_slow = may_steer & (crossing * _ENOUGH_CROSSINGS > horizon)
 
     holds = jnp.where(is_slow, jnp.minimum(_STEERING_MARGIN * arrivals, horizon), 0)
-    rounds = jnp.clip(jnp.floor(_STEERING_SHARE * horizon / holds.sum()), 1, _MOST_ROUNDS)
-    round_length = jnp.ceil(horizon / rounds)
+    rounds = jnp.floor(_STEERING_SHARE * horizon / holds.sum())
+    round_length = jnp.ceil(horizon / jnp.clip(rounds, _FEWEST_ROUNDS, _MOST_ROUNDS))
     by_arm = best.kappa.sum(axis=1)
     turns = round_length * (jnp.cumsum(by_arm) - by_arm)
-    astray = is_slow & (stationary[:-1] * horizon < _VISITS_AT_HOME)
-    return _Steered(policy, jnp.int32(round_length), jnp.int32(turns), jnp.int32(holds), astray)
+    astray = is_slow & (stationary * horizon < _VISITS_AT_HOME)
+    # Constraints may have cut the exploration, which then shows in the policy.
+    lapses = model.num_arms * jnp.minimum(floor, policy).min() * 2**_PHASE_BITS
+    return _Steered(policy, astray, *map(jnp.int32, (round_length, turns, holds, lapses)))

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from support import KEY, assert_mean, covers, dense_model, far_apart
+from support import KEY, assert_between, assert_mean, covers, dense_model, far_apart
 
 import jaxtemporal as jt
 from jaxtemporal import models
@@ -97,6 +97,26 @@ def test_the_defaults_come_near_the_optimum(float32, build, steps):
     assert not runs.status.any()
     assert steps * np.mean((runs.estimate - effect) ** 2) <= 1.2 * least
     assert 0.93 <= covers(runs, effect).mean() <= 0.97
+
+
+def test_the_oracle_leads_the_system_both_ways_in_a_short_run(float32):
+    model = far_apart()
+    effect, least = float(jt.treatment_effect(model)), float(jt.optimal_design(model).variance)
+    runs = jt.simulate(KEY, model, Oracle(), steps=5000, replications=4096)
+    assert not runs.status.any()
+    assert_between(5000 * (runs.estimate - effect) ** 2 / least, 0.9, 1.2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("steps", [100_000, 300_000])
+def test_the_oracle_beats_a_coin_in_a_few_relaxation_times(float32, steps):
+    model = models.rental(5000)
+    oracle, coin = (
+        jt.simulate(KEY, model, design, steps=steps, replications=256).estimate
+        - jt.treatment_effect(model)
+        for design in (Oracle(), Bernoulli())
+    )
+    assert np.mean(oracle**2) < np.mean(coin**2)
 
 
 def test_the_literal_oracle_is_the_optimal_policy():
