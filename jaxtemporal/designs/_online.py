@@ -16,8 +16,8 @@ from ..optimal import (
     Problem,
     check_constraints,
     constraint_status,
-    lost_rewards,
     minimise,
+    solve_design,
     sqrt_weights,
     with_floor,
 )
@@ -25,6 +25,7 @@ from ._coins import Bernoulli
 from ._contract import Design
 from ._oracle import Oracle
 from ._planning import exploring, next_refit, replan
+from ._pooling import pooled_fit
 
 # A fit is rough, and each solve starts from the last, so a few steps are enough.
 _MOST_STEPS = 4
@@ -41,7 +42,9 @@ class Online(Design):
 
     It flips a coin for 256 steps. Each refit then plans the next stretch, as long again as the
     run so far, so as to minimise the variance at its end: cells that have had too few visits catch
-    up. In a state visited m times, a share `exploration` / √m of the draws explores.
+    up. In a state visited m times, a share `exploration` / √m of the draws explores. A cell
+    borrows variance from the others until the data tell them apart, so an arm that has not yet
+    shown a rare reward is not starved.
 
     Args:
         constraints: as in `optimal_design`. Each plan keeps them on the fit, exploration included,
@@ -49,9 +52,10 @@ class Online(Design):
         growth: refit whenever the run has grown by this factor. 1 refits before every step. With
             constraints a quarter of the growth is enough, so that overruns are caught early.
         exploration: the strength of exploration.
-        literal: play (1 − ε) p + ε/A, where p is the fit's long-run optimal policy, and
-            ε = `exploration` / √n after n steps. The rule as first published is
-            `Online(growth=1, exploration=1, literal=True)`.
+        literal: play (1 − ε) p + ε/A, where p is the exact optimal policy of the raw frequencies,
+            and ε = `exploration` / √n after n steps. While they have no optimum, the table stays as
+            it was. Constraints are kept on each fit, and overruns are not made up for. The rule as
+            first published is `Online(growth=1, exploration=1, literal=True)`.
 
     References:
         Glynn, Johari and Rasouli, "Adaptive Experimental Design with Temporal Interference:
@@ -101,28 +105,34 @@ class Online(Design):
     @jit_solver
     def update(self, probabilities: Float[Array, "A S"], tally: Tally) -> Float[Array, "A S"]:
         visits = tally.visits.astype(probabilities.dtype)
-        steps, strength = visits.sum(), jnp.asarray(self.exploration, visits.dtype)
-        model = fit(tally)
-        arms, effect = solve_arms(model, guesses=visits.argmax(axis=1))
-        problem = Problem.of(model, arms.stationary, sqrt_weights(arms)[0])
-        if not self.literal:
-            problem = _restarting(problem, tally, steps)._replace(past=visits / steps)
-        tolerance = jnp.clip(_GAP_STEPS / steps, 2e-5, 0.01)
         if self.literal:
-            even = jnp.full(len(visits), 1 / len(visits), visits.dtype)
-            floor = exploring(jnp.full_like(visits[0], steps), strength, even)
+            policy = self._as_published(tally, visits)
         else:
-            floor = exploring(
-                visits.sum(axis=0), strength, _arms_to_explore(arms.stationary, visits)
-            )
-        if self.constraints is None:
-            best = minimise(problem, tolerance, probabilities, _MOST_STEPS)
-            policy = with_floor(floor, best.point.policy)
-        else:
-            losses = lost_rewards(model, arms, effect)
-            policy = replan(problem, self.constraints, losses, floor, probabilities, visits / steps)
+            policy = self._catching_up(probabilities, tally, visits)
         # A fit with nothing to go on leaves the table as it was.
         return jnp.where(jnp.isfinite(policy).all(), policy, probabilities)
+
+    def _as_published(self, tally: Tally, visits: Array) -> Array:
+        even = jnp.full(len(visits), 1 / len(visits), visits.dtype)
+        floor = exploring(jnp.full_like(visits[0], visits.sum()), self.exploration, even)
+        model = fit(tally, prior=0)
+        policy = solve_design(model, self.constraints, None, floor).probabilities
+        if self.constraints is None:
+            policy = with_floor(floor, policy)
+        return jnp.where(visits.any(axis=1).all(), policy, jnp.nan)
+
+    def _catching_up(self, probabilities: Array, tally: Tally, visits: Array) -> Array:
+        steps, strength = visits.sum(), jnp.asarray(self.exploration, visits.dtype)
+        model = pooled_fit(tally)
+        arms, _ = solve_arms(model, guesses=visits.argmax(axis=1))
+        problem = Problem.of(model, arms.stationary, sqrt_weights(arms)[0])
+        problem = _restarting(problem, tally, steps)._replace(past=visits / steps)
+        floor = exploring(visits.sum(axis=0), strength, _arms_to_explore(arms.stationary, visits))
+        if self.constraints is not None:
+            return replan(problem, self.constraints, tally, floor, probabilities)
+        tolerance = jnp.clip(_GAP_STEPS / steps, 2e-5, 0.01)
+        best = minimise(problem, tolerance, probabilities, _MOST_STEPS)
+        return with_floor(floor, best.point.policy)
 
     def limiting_design(self, model: Model, steps: ArrayLike) -> Design:
         oracle = Oracle(constraints=self.constraints, exploration=self.exploration)

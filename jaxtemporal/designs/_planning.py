@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from .._base import no_derivative
-from ..markov import Model, System
+from ..markov import Model, System, Tally, fit, solve_arms
 from ..optimal import (
     BUDGET,
     CAP,
@@ -19,6 +19,7 @@ from ..optimal import (
     OptimalDesign,
     Problem,
     as_limits,
+    lost_rewards,
     minimise,
     overruns,
     solve_design,
@@ -75,6 +76,9 @@ _EXPLORING_BUDGET, _LEAST_EXPLORATION = 0.25, 0.02
 _CATCH_UP, _DEEPEST_CUT = 0.25, 0.75
 # A fit is rough, so a loose solve of it is enough.
 _MOST_STEPS, _GAP = 24, 2e-3
+# A plan seeks out the cells whose losses the fit has put too low. So it is charged at least the
+# first of these many standard errors, but never more than the second above the fitted loss.
+_LEAST_LOSS, _MOST_MARKUP = 0.5, 3
 
 
 def explore_within(
@@ -99,15 +103,18 @@ def explore_within(
 def replan(
     problem: Problem,
     constraints: Constraints,
-    losses: Float[Array, "A S"],
+    tally: Tally,
     exploring: Float[Array, "A S"],
     policy: Float[Array, "A S"],
-    shares: Float[Array, "A S"],
 ) -> Float[Array, "A S"]:
-    """The next policy, from the last, for a run that has spent these shares of its steps."""
-    cost = (exploring * shares.sum(axis=0)[None] * jnp.maximum(losses, 0)).sum()
+    """The next policy, from the last, for the run that has this tally so far."""
+    visits = tally.visits.astype(policy.dtype)
+    shares, (losses, errors) = visits / visits.sum(), _fitted_losses(tally, visits)
+    charged = jnp.clip(_LEAST_LOSS * errors, losses, losses + _MOST_MARKUP * errors)
+    cost = (exploring * shares.sum(axis=0)[None] * jnp.maximum(charged, 0)).sum()
     affordable = jnp.fmin(_EXPLORING_BUDGET * constraints.max_lost_reward / cost, 1)
-    limits = as_limits(constraints, losses, exploring * jnp.maximum(affordable, _LEAST_EXPLORATION))
+    exploring *= jnp.maximum(affordable, _LEAST_EXPLORATION)
+    limits, fitted = (as_limits(constraints, each, exploring) for each in (charged, losses))
 
     def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         """If the cap and the budget cannot both be kept, try again without the budget."""
@@ -118,8 +125,20 @@ def replan(
         again = (overrun[CAP] > _GAP * size[CAP]) & (bounds[BUDGET] < jnp.inf)
         return bounds.at[BUDGET].set(jnp.inf), with_floor(limits.floor, end.point.policy), again
 
-    start = _tightened(limits, shares), policy, jnp.bool_(True)
+    start = _tightened(fitted, shares), policy, jnp.bool_(True)
     return lax.while_loop(lambda carry: carry[2], attempt, start)[1]
+
+
+def _fitted_losses(tally: Tally, visits: Array) -> tuple[Float[Array, "A S"], Float[Array, "A S"]]:
+    """The fit's `lost_rewards`, and their rough standard errors.
+
+    Each is a difference of two cells' means of R + g(X′), where g is the best arm's potential.
+    """
+    model = fit(tally)
+    arms, effect = solve_arms(model, guesses=visits.argmax(axis=1))
+    best, inverse = jnp.append(0, effect).argmax(), 1 / (visits + 1)
+    variances = arms.step_variance[best][None] * (inverse + inverse[best][None])
+    return lost_rewards(model, arms, effect), jnp.sqrt(variances).at[best].set(0)
 
 
 def _tightened(limits: LinearConstraints, shares: Array) -> Float[Array, " 2"]:

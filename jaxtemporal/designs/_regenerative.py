@@ -17,6 +17,7 @@ from ..estimators import CycleAverage, Cycles
 from ..markov import Model, System, Tally, check_model, solve_arms
 from ._contract import HOLD, Design, Schedule, Scheduled, StatefulDesign
 from ._planning import FIRST_REFIT, Planner, known_model, next_refit
+from ._pooling import borrowed_from
 
 _NOWHERE = -1
 # Even an arm with no noise needs some of the time.
@@ -124,7 +125,7 @@ class _Learning(StatefulDesign):
             moves = (state == _NOWHERE) | (lengths[state] > _WORTH_MOVING * lengths.min())
             state = jnp.where(moves, lengths.argmin().astype(state.dtype), state)
         cycles = observed.closed()
-        variances = ratio(cycles.excess_squared, cycles.length.astype(visits.dtype))
+        variances = _raised_variances(cycles)
         # Few cycles say little about their variance, so they leave the time evenly shared.
         doubt = jnp.where(cycles.length > 0, jnp.sqrt(cycles.squared_shares), 1).max()
         shares = (1 - doubt) * _best_shares(variances) + doubt / len(visits)
@@ -155,6 +156,13 @@ def _plan(model: Model, state: Array | None, steps: Array) -> tuple[Scheduled, A
     table = nan_on_failure(status, odds / odds.sum())[:, None].repeat(model.num_states, axis=1)
     planned = Scheduled(table, Schedule(renewal=state))
     return planned, arms.stationary[:, state], status
+
+
+def _raised_variances(cycles: Cycles) -> Float[Array, " A"]:
+    """Each arm's σ̄², allowing for rare rewards that only the noisiest arm has shown so far."""
+    steps = cycles.length.astype(cycles.mean.dtype)
+    variances = ratio(cycles.excess_squared, steps)
+    return variances + borrowed_from(variances.argmax(), steps, cycles.mean, variances)
 
 
 def _cycle_lengths(returns: Float[Array, "A S"]) -> Float[Array, " S"]:

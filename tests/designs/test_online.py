@@ -6,7 +6,8 @@ from support import KEY, assert_between, covers, dense_model, far_apart
 
 import jaxtemporal as jt
 from jaxtemporal import models
-from jaxtemporal.designs import Online
+from jaxtemporal.designs import Online, OnlineRegenerative
+from jaxtemporal.estimators import MLE, CycleAverage
 
 
 @pytest.mark.parametrize(
@@ -42,8 +43,34 @@ def test_the_published_rule_mixes_the_fits_optimum_with_one_over_root_n():
     model, design = dense_model(), Online(growth=1, exploration=1, literal=True)
     assert [int(design.next_update(np.int32(step))) for step in (0, 1, 500)] == [1, 2, 501]
     tally = jt.Tally.from_path(*jt.sample_path(KEY, model, design, steps=400))
-    best = jt.optimal_design(jt.fit(tally)).probabilities
-    assert_allclose(design.update(best, tally), 0.95 * best + 0.05 / 2, atol=0.01)
+    counts, coin = np.asarray(tally.counts), np.full((2, 5), 0.5)
+    best = jt.optimal_design(jt.Model(counts / counts.sum(axis=2, keepdims=True), model.rewards))
+    assert_allclose(design.update(coin, tally), 0.95 * best.probabilities + 0.05 / 2, atol=1e-6)
+    # Arm 0 has two closed classes in the first path, and arm 1 has no steps in the second.
+    for states, arms in ([0, 0, 1, 1, 0], [0, 1, 0, 1]), ([0, 1, 0, 0, 1], [0, 0, 0, 0]):
+        tally = jt.Tally.from_path(states, arms, [1.0, 2, 3, 4], num_states=5, num_arms=2)
+        assert_allclose(design.update(best.probabilities, tally), best.probabilities)
+
+
+@pytest.mark.parametrize("by_move", [True, False])
+def test_an_arm_with_no_success_yet_is_not_starved(by_move):
+    rewards, arms = np.isin(np.arange(4000), [1001, 3001]), np.arange(4000) % 2
+    states = np.append(0, rewards * by_move)
+    tally = jt.Tally.from_path(states, arms, 1.0 * rewards, num_states=5)
+    # The shares once the run has doubled. Equal arms then have variance 1/q + 1/(1 − q).
+    shares = (0.5 + np.asarray(Online().update(np.full((2, 5), 0.5), tally))[:, 0]) / 2
+    assert 4 < (1 / shares).sum() <= 4 * 9 / 8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("design", "estimator"), [(Online(), MLE()), (OnlineRegenerative(), CycleAverage())]
+)
+def test_rare_conversions_with_no_effect_cost_no_more_than_under_a_coin(float32, design, estimator):
+    model = jt.Model([[[0.999, 0.001]] * 2] * 2, [[[0, 1.0]] * 2] * 2)
+    for steps in 4000, 30_000:
+        runs = jt.simulate(KEY, model, design, estimator, steps=steps, replications=4096)
+        assert_between(steps * runs.estimate**2 / (4 * 0.001 * 0.999), 0.8, 1.2)
 
 
 @pytest.mark.parametrize(

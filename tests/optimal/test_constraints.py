@@ -142,3 +142,12 @@ def test_the_online_design_keeps_its_constraints():
     assert_between(shares[:, 0, -1] / shares[:, :, -1].sum(axis=1), 0.4, 0.45)
     best = jt.solve_poisson(model.transitions[1], model.rewards[1]).gain
     assert_between(best - run(max_lost_reward=0.2).sum(axis=1) @ np.arange(10), 0.15, 0.2)
+
+
+@pytest.mark.slow
+def test_the_online_design_keeps_a_small_budget_on_a_slow_queue(float32):
+    design = designs.Online(constraints=Constraints(max_lost_reward=0.2))
+    runs = jt.simulate(KEY, models.queue(30), design, steps=100_000, replications=1024)
+    lengths = np.arange(30)
+    best = np.average(lengths, weights=(0.4 / 0.45) ** lengths)
+    assert_between(best - np.asarray(runs.visits).sum(axis=1) @ lengths / 100_000, 0.18, 0.22)
