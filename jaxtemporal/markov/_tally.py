@@ -7,6 +7,7 @@ of n₁ and n₂ rewards whose means differ by δ are pooled by
     spread = spread₁ + spread₂ + δ² n₁ n₂ / (n₁ + n₂).
 """
 
+import functools
 from typing import Any, NamedTuple, Self
 
 import chex
@@ -19,7 +20,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from .._backend import BLOCK, is_eager, scan_steps
+from .._backend import BLOCK, is_eager, jit_loop, scan_steps
 from .._base import Printable, as_count, as_numbers, as_rewards, float_dtype, ratio
 from ._pattern import DENSE, MOST_DENSE_STATES, Pattern, Sparse
 from ._validation import check_size
@@ -349,7 +350,7 @@ def _count_labels(labels: Array | np.ndarray, kind: str, count: int | None) -> i
     return count or int(labels.max()) + 1
 
 
-@jax.jit(static_argnums=(4, 5))
+@functools.partial(jit_loop, static_argnums=(4, 5))
 def _tally_path(
     pattern: Pattern, states: Array, arms: Array, rewards: Array, num_arms: int, num_states: int
 ) -> Tally:

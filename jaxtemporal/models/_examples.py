@@ -1,10 +1,12 @@
 """Small examples with known answers, each of which shows one thing about designs or estimators."""
 
-import jax
+import functools
+
 import jax.numpy as jnp
 import numpy.typing as npt
 from jaxtyping import Array, ArrayLike
 
+from .._backend import jit_loop
 from .._base import as_numbers, as_scalar, check_shape, float_dtype
 from ..markov import Model
 from ._parts import count_states, per_arm
@@ -89,13 +91,13 @@ def _both_ways(states: int, like: Array) -> Array:
     return jnp.stack([forwards, forwards.T])
 
 
-@jax.jit(static_argnums=0)
+@functools.partial(jit_loop, static_argnums=0)
 def _build_ring(states: int, success: Array) -> tuple[Array, Array, Array]:
     rewards = success * jnp.eye(1, states, dtype=success.dtype)
     return _both_ways(states, success), rewards, rewards * (1 - rewards)
 
 
-@jax.jit(static_argnums=0)
+@functools.partial(jit_loop, static_argnums=0)
 def _build_shortcut_ring(states: int, q: Array) -> tuple[Array, Array]:
     transitions = _both_ways(states, q)
     for arm, before, after in (0, 0, 2), (1, 2, 0):
@@ -135,7 +137,7 @@ def hu_wager(
     return Model(moves, rewards, reward_variance)
 
 
-@jax.jit
+@jit_loop
 def _build_hu_wager(up: Array, multiplier: Array, redraw: Array) -> tuple[Array, Array]:
     level, pace = jnp.divmod(jnp.arange(_LEVELS * _PACES), _PACES)
     next_pace = redraw / _PACES + (1 - redraw) * (pace[:, None] == pace[None]).astype(up.dtype)

@@ -1,11 +1,13 @@
 """Marketplaces, in which a sale under one arm uses up supply that the other would have had."""
 
-import jax
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 from jaxtyping import Array
 
+from .._backend import jit_loop
 from .._base import as_count
 from ..markov import Model
 from ._parts import birth_death, count_states, from_edges, neighbours, per_arm
@@ -39,7 +41,7 @@ def rental(listings: int = 100, appeal: npt.ArrayLike = (0.315, 0.3937)) -> Mode
     return from_edges(neighbours(listings + 1), *_build_rental(listings, per_arm(appeal, "appeal")))
 
 
-@jax.jit(static_argnums=0)
+@functools.partial(jit_loop, static_argnums=0)
 def _build_rental(listings: int, appeal: Array) -> tuple[Array, Array]:
     free = jnp.arange(listings + 1, dtype=appeal.dtype)[None]
     booking = free * appeal / (2 * (listings + free * appeal))
@@ -81,7 +83,7 @@ def marketplace(size: int = 300, price: npt.ArrayLike = (1.0, 0.9)) -> Model:
     return from_edges(drivers * size + riders, *_build_marketplace(size, per_arm(price, "price")))
 
 
-@jax.jit(static_argnums=0)
+@functools.partial(jit_loop, static_argnums=0)
 def _build_marketplace(size: int, price: Array) -> tuple[Array, Array]:
     x, y = (each[None].astype(price.dtype) / size for each in jnp.divmod(jnp.arange(size**2), size))
     drivers, riders = 0.14 * price, 0.3 * jnp.exp(-price) / price

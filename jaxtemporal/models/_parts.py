@@ -6,6 +6,7 @@ import numpy as np
 import numpy.typing as npt
 from jaxtyping import Array, Float, Int
 
+from .._backend import jit_loop
 from .._base import as_count, as_numbers, float_dtype
 from ..markov import MOST_DENSE_STATES, Model, Sparse, check_size
 
@@ -33,7 +34,7 @@ def from_edges(successors: np.ndarray, probabilities: Array, rewards: Array) -> 
     return Model(*_as_matrices(model))
 
 
-@jax.jit
+@jit_loop
 def _as_matrices(model: Model) -> tuple[Array, Array]:
     matrices = jax.vmap(model.pattern.as_matrix)
     rewards = model.rewards

@@ -1,11 +1,13 @@
 """Queues whose arms change the rate of arrivals, and whose reward is their length."""
 
-import jax
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 from jaxtyping import Array, ArrayLike
 
+from .._backend import jit_loop
 from .._base import as_count, as_scalar
 from ..markov import Model
 from ._parts import birth_death, count_states, from_edges, neighbours, per_arm
@@ -38,7 +40,7 @@ def queue(
     )
 
 
-@jax.jit(static_argnums=0)
+@functools.partial(jit_loop, static_argnums=0)
 def _build_queue(states: int, arrival: Array, departure: Array) -> tuple[Array, Array]:
     ones = jnp.ones((len(arrival), states), arrival.dtype)
     lengths = ones * jnp.arange(states, dtype=ones.dtype)[None]
@@ -84,7 +86,7 @@ def daily_queue(
     return Model.from_successors(successors, *_build_daily_queue(states, period, *numbers))
 
 
-@jax.jit(static_argnums=(0, 1))
+@functools.partial(jit_loop, static_argnums=(0, 1))
 def _build_daily_queue(
     states: int, period: int, arrival: Array, departure: Array, swing: Array
 ) -> tuple[Array, Array]:

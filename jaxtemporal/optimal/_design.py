@@ -231,7 +231,7 @@ def frontier(
     span = loosest.lost_reward - least
     while True:
         shares = np.geomspace(1, last, _POINTS, dtype=least.dtype)
-        budgets = jnp.where(span > 0, least + span * shares, jnp.inf).at[0].set(jnp.inf)
+        budgets = jnp.where((span > 0) & (shares < 1), least + span * shares, jnp.inf)
         curve = _solve_each(model, constraints, budgets)
         if not has_failed(curve.status) or last > _LAST_POINT_AT_WORST:
             return curve

@@ -36,6 +36,7 @@ QUICK = "check(jt.treatment_effect)"
 OTHERS = """
 check(lambda model: jt.optimal_design(model).kappa)
 check(simulated(designs.Oracle()))
+check(lambda model: jt.models.queue(4, departure=model.transitions.max() / 2).transitions)
 check(simulated(designs.Bernoulli()), lambda: jax.set_mesh(mesh))
 check(lambda model: jax.grad(jt.treatment_effect)(model).transitions, lambda: jax.set_mesh(mesh))
 """
