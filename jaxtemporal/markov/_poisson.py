@@ -100,7 +100,9 @@ def solve_centred(
         offset = dot(vecmat(at_root, rewards), likeliest.astype(rewards.dtype))
     else:
         offset = dot(at_root, rewards)
-    offset = lax.stop_gradient(offset)
+    # It is dropped if the gain is nearer zero, as when only the root pays.
+    rough = dot(stationary, by_state(rewards))
+    offset = lax.stop_gradient(jnp.where(abs(rough) < abs(rough - offset), 0, offset))
     rewards -= jnp.broadcast_to(offset, rewards.shape)
     mean = by_state(rewards)
     gain = dot(stationary, mean)

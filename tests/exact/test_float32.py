@@ -35,6 +35,8 @@ def test_a_large_dense_chain_is_not_refused():
     law, potential, variance, _ = textbook(chain, rewards)
     assert_allclose([found.gain, found.variance], [law @ rewards, law @ variance], 1e-5)
     assert_allclose(found.potential, potential, atol=1e-5)
+    only_the_root = np.eye(500, dtype=np.float32)[0]
+    assert_allclose(jt.solve_poisson(chain.astype(np.float32), only_the_root).gain, law[0], 3e-6)
 
 
 @pytest.mark.parametrize("unit", [1, 1e-13])
