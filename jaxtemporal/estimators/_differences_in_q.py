@@ -130,7 +130,7 @@ def _slope(pair: Model, visits: Array, shares: Array) -> tuple[Array, Array, Arr
         require(jnp.isfinite(pair.rewards).all(), Status.INVALID_INPUT),
         require((chain.status == 0) & supported & jnp.isfinite(variance), Status.NOT_IDENTIFIED),
     )
-    return matmul(law, advantage), variance, status, has_mixed(visits, mixing)
+    return matmul(law, advantage), variance, status, has_mixed(visits, mixing).all()
 
 
 def _variances(moves: Array, values: Float[Array, "2 S D"]) -> Float[Array, "2 S"]:

@@ -38,6 +38,7 @@ from ..markov import (
     Pattern,
     PoissonSolution,
     Tally,
+    against_control,
     check_every_arm_ran,
     check_model,
     each_chain,
@@ -111,7 +112,8 @@ def _estimate(tally: Tally, prior: Array) -> Estimate:
     errors, slopes, thin, mixing = each_chain(
         model.pattern, skew, chains, arms.potential, visits, *moves
     )
-    return skewed_estimate(wald, errors, slopes, thin, trusted=has_mixed(visits, mixing))
+    mixed = has_mixed(visits, mixing)
+    return skewed_estimate(wald, errors, slopes, thin, trusted=against_control(mixed & mixed[0]))
 
 
 def _error_and_slope(

@@ -131,7 +131,7 @@ def skewed_estimate(
         errors: the standard error of each arm's level.
         slopes: its derivative in that level.
         thin: the share of each arm's variance that comes from thin cells.
-        trusted: if false, the interval is unbounded.
+        trusted: where false, an effect's interval is unbounded.
     """
     skew = _NORMAL_QUANTILE * slopes * (SKEW_WEIGHT + THIN_SKEW_WEIGHT * thin)
     least, most = MARGIN_FACTORS

@@ -126,3 +126,16 @@ def test_arms_that_live_far_apart_have_a_bounded_interval():
     runs, wrong = run(jt.models.hu_wager(), Bernoulli(), MLE(), 20_000)
     assert np.isfinite(runs.upper).all()
     assert_between(wrong, 0.05, 0.05)
+
+
+def test_a_law_spread_over_many_states_keeps_its_interval():
+    runs = jt.simulate(KEY, jt.models.rental(5000), Bernoulli(), steps=100_000, replications=16)
+    assert np.isfinite(runs.upper).mean() >= 0.75
+
+
+def test_a_thin_arm_leaves_the_others_intervals_alone():
+    rng = np.random.default_rng(0)
+    arms = np.r_[rng.integers(2, size=4000), np.full(16, 2)]
+    states = np.r_[rng.integers(4, size=4000), np.arange(17) // 4 % 4]
+    found = MLE().finish(jt.Tally.from_path(states, arms, rng.normal(size=len(arms))))
+    assert np.isfinite(found.upper).tolist() == [True, False]

@@ -20,9 +20,8 @@ def test_the_table_against_numpy():
     assert_allclose(second["bias"], errors[:, 1].mean())
     assert_allclose(second["sd"], errors[:, 1].std(ddof=1))
     assert_allclose(second["rmse"], np.sqrt((errors[:, 1] ** 2).mean()))
-    assert_allclose(
-        second["coverage"], np.mean(abs(errors) <= 1.959964 * runs.standard_error, 0)[1]
-    )
+    covered = (np.asarray(runs.lower) <= effect) & (effect <= np.asarray(runs.upper))
+    assert_allclose(second["coverage"], covered.mean(0)[1])
     assert_allclose(
         second["relative_mse"], 1000 * (errors**2).mean(0).sum() / result.optimal.variance
     )

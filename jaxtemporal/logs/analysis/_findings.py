@@ -68,10 +68,11 @@ class Analyst:
             if self.moves is not None:
                 chains = Chains(self.moves, assignment, series_of(log, metric))
                 diagnosis = diagnosis or diagnose(log, assignment, metric, chains, burn_in)
-                found = map(Interval.by_permutation, chains.estimate()[0], diagnosis.permuted)
-                intervals |= dict(zip(METHODS, found, strict=True))
                 stretch = mle_stretch(self.moves, assignment, as_one_series(log, metric))
-                intervals["MLE"] = intervals["MLE"]._replace(stretch=stretch)
+                fits = zip(METHODS, chains.estimate()[0], diagnosis.permuted, strict=True)
+                for name, levels, permuted in fits:
+                    sides = stretch if name == "MLE" else np.ones_like(stretch)
+                    intervals[name] = Interval.by_permutation(levels, permuted, sides)
             yield _choose(intervals, diagnosis, strata, locked_cycle(log, assignment))
 
 

@@ -135,6 +135,9 @@ def levels_of(by_series: Iterable[Levels]) -> Levels:
     return functools.reduce(Levels.over, by_series)
 
 
+_NO_STRETCH = np.ones((2, 1))
+
+
 class Interval(NamedTuple):
     """One method's effects (row 0) and lifts (row 1), each give or take its margin.
 
@@ -145,7 +148,7 @@ class Interval(NamedTuple):
     contrasts: Contrasts
     margins: Float[np.ndarray, "2 treatments"]
     p_values: Float[np.ndarray, " treatments"]
-    stretch: Float[np.ndarray, "2 #treatments"] = np.ones((2, 1))
+    stretch: Float[np.ndarray, "2 #treatments"] = _NO_STRETCH
 
     @property
     def ends(self) -> Float[np.ndarray, "2 2 treatments"]:
@@ -160,10 +163,14 @@ class Interval(NamedTuple):
         return Interval(levels.values[0], found, quantiles * found.errors, p_values)
 
     @staticmethod
-    def by_permutation(levels: Levels, permuted: np.ndarray) -> "Interval":
+    def by_permutation(
+        levels: Levels, permuted: np.ndarray, stretch: np.ndarray = _NO_STRETCH
+    ) -> "Interval":
         found = Contrasts.of(levels)
-        quantiles, p_values = permutation_test(found.z_scores, permuted)
+        # The side that faces zero scales the test, so that the p-value agrees with the interval.
+        z_scores = found.z_scores / np.where(found.estimates > 0, *stretch)
+        quantiles, p_values = permutation_test(z_scores, permuted)
         with np.errstate(invalid="ignore"):
             margins = quantiles * found.errors
         p_values = np.where(np.isnan(found.estimates), np.nan, p_values)[0]
-        return Interval(levels.values[0], found, margins, p_values)
+        return Interval(levels.values[0], found, margins, p_values, stretch)
