@@ -135,9 +135,6 @@ def levels_of(by_series: Iterable[Levels]) -> Levels:
     return functools.reduce(Levels.over, by_series)
 
 
-_NO_STRETCH = np.ones((2, 1))
-
-
 class Interval(NamedTuple):
     """One method's effects (row 0) and lifts (row 1), each give or take its margin.
 
@@ -148,7 +145,7 @@ class Interval(NamedTuple):
     contrasts: Contrasts
     margins: Float[np.ndarray, "2 treatments"]
     p_values: Float[np.ndarray, " treatments"]
-    stretch: Float[np.ndarray, "2 #treatments"] = _NO_STRETCH
+    stretch: Float[np.ndarray, "2 #treatments"] = np.ones((2, 1))
 
     @property
     def ends(self) -> Float[np.ndarray, "2 2 treatments"]:
@@ -163,9 +160,7 @@ class Interval(NamedTuple):
         return Interval(levels.values[0], found, quantiles * found.errors, p_values)
 
     @staticmethod
-    def by_permutation(
-        levels: Levels, permuted: np.ndarray, stretch: np.ndarray = _NO_STRETCH
-    ) -> "Interval":
+    def by_permutation(levels: Levels, permuted: np.ndarray, stretch: np.ndarray) -> "Interval":
         found = Contrasts.of(levels)
         # The side that faces zero scales the test, so that the p-value agrees with the interval.
         z_scores = found.z_scores / np.where(found.estimates > 0, *stretch)
