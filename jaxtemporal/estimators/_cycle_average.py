@@ -123,10 +123,12 @@ class CycleAverage(LaneEstimator):
     def finish(self, accumulator: Cycles) -> Estimate:
         cycles = accumulator.closed()
         shares, steps = cycles.squared_shares, cycles.length.astype(cycles.mean.dtype)
-        # An arm that has shown no noise may only have missed a rare reward that another has had.
+        # An arm that has shown no noise may only have missed a rare reward that its rival has had.
         noise = cycles.excess_squared / steps
-        noise = jnp.where(noise > 0, noise, noise.max())
-        variance = jnp.where(shares < 1, noise / steps / (1 - shares), jnp.inf)
+        own, control = (jnp.where(a > 0, a, b) for a, b in ((noise, noise[0]), (noise[0], noise)))
+        weights = 1 / (steps * (1 - shares))
+        variance = own * weights + control * weights[0]
+        variance = jnp.where((shares < 1) & (shares[0] < 1), variance, jnp.inf)
         effect = against_control(cycles.mean - cycles.mean[0])
         # A variance from k values of kurtosis κ has 2k / (κ − 1) degrees of freedom. That applies
         # in full once the lengths vary as an exponential's do, and not at all if they are equal.
@@ -135,7 +137,7 @@ class CycleAverage(LaneEstimator):
         degrees = 1 / jnp.maximum(doubt, doubt[0])
         return Estimate.with_interval(
             effect,
-            or_unbounded(against_control(jnp.sqrt(variance + variance[0])), effect, cycles.moved),
+            or_unbounded(against_control(jnp.sqrt(variance)), effect, cycles.moved),
             require((steps > 0).all(), Status.NOT_IDENTIFIED),
             against_control(student_quantile(shares, jnp.maximum(degrees, 1))),
         )

@@ -126,7 +126,7 @@ def _error_and_slope(
     rewards: Array,
     noise: Array,
 ) -> tuple[Array, Array, Array, Array]:
-    """One arm's √V, its slope in α, the share of V from thin cells, and its mixing time."""
+    """One arm's √V, its slope in α, the weight of its thin cells, and its mixing time."""
     law, weights = chain.stationary, chain.stationary / jnp.maximum(visits, 1)
     outcomes = rewards + pattern.ahead(potential)
     deviations = outcomes - row_sums(transitions * outcomes)[:, None]
@@ -138,8 +138,9 @@ def _error_and_slope(
     later = pattern.ahead(chain.potential(parts - matmul(law, parts)))
     changes = deviations * (weights[:, None] * (deviations**2 + 3 * noise) + 4 * later)
     slope = matmul(law * weights, row_sums(transitions * changes)) / 2
-    thin = matmul(law * parts, jnp.exp(-visits / thresholds.THIN_VISITS))
-    return error, slope, thin, mixing_time(chain, all_visits)
+    mixing = mixing_time(chain, all_visits)
+    thin = matmul(law * parts, jnp.exp(-visits / jnp.clip(mixing**2, 1, thresholds.THIN_VISITS)))
+    return error, slope, thin / jnp.maximum(mixing, thresholds.QUICKEST_MIXING), mixing
 
 
 def gains(

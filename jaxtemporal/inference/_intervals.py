@@ -130,7 +130,7 @@ def skewed_estimate(
         wald: the estimate, with a symmetric interval.
         errors: the standard error of each arm's level.
         slopes: its derivative in that level.
-        thin: the share of each arm's variance that comes from thin cells.
+        thin: the share of each arm's variance that comes from thin cells, over its mixing time.
         trusted: where false, an effect's interval is unbounded.
     """
     skew = _NORMAL_QUANTILE * slopes * (SKEW_WEIGHT + THIN_SKEW_WEIGHT * thin)

@@ -51,19 +51,23 @@ LOG_BATCHES = 128
 # that, Fieller's 95% interval for a ratio is unbounded.
 LEAST_CONTROL_Z = 2
 
-# The next four shape the MLE's interval; see `skewed_estimate`. They are empirical, and were chosen
+# The next five shape the MLE's interval; see `skewed_estimate`. They are empirical, and were chosen
 # on scripts/study_intervals.py with other seeds than it uses.
 #
 # The share of the first-order correction for skew that is made when no cell is thin. The whole of
 # it would widen intervals that already cover, as the two arms' errors largely cancel.
 SKEW_WEIGHT = 0.4
-# What is added to that share if all of the variance comes from thin cells. The run has then met the
-# edge of the states that it knows, and the fit misses whatever lies beyond.
-THIN_SKEW_WEIGHT = 20
-# A cell counts as thin by the factor exp(−visits / this).
+# What is added to that share if all of the variance comes from thin cells, over the fitted mixing
+# time. The run has then met the edge of the states that it knows, and a fit that still mixes
+# quickly misses most of what lies beyond.
+THIN_SKEW_WEIGHT = 400
+# That mixing time counts as at least this.
+QUICKEST_MIXING = 8
+# A cell counts as thin by the factor exp(−visits / this). The mixing time's square takes its place
+# if that is less, since a chain that forgets at once has no far edge to miss.
 THIN_VISITS = 30
 # The least and the most by which skew may scale a margin. A straight line is a poor guide beyond.
-MARGIN_FACTORS = 0.7, 2.9
+MARGIN_FACTORS = 0.7, 2.85
 
 # --- Enough data ---
 

@@ -177,21 +177,34 @@ def _draw(keys: Array, fitted: Model, tally: Tally) -> Model:
 
 
 def unseen_rewards(tally: Tally, fitted: Model) -> tuple[Array, Array]:
-    """What each edge's reward and its variance may well be, beyond the fit's, by the other arms.
+    """What each edge's reward and its variance may well be, beyond the fit's, by another arm.
 
     An arm that has not yet had a rare payout is fitted with no trace of it. So a move that it never
-    made pays what that move added under the other arms, and a move whose rewards never varied
-    takes their noise. The noise fades as the arm should have shown it: with pooled variance v and
+    made pays what that move added under the other arm, and a move whose rewards never varied
+    takes its noise. The noise fades as the arm should have shown it: with pooled variance v and
     a mean that differs by δ, about count · δ² / v rare events were to be expected.
+
+    Each treatment borrows from the control, which borrows the least that any treatment would lend.
+    A noisy third arm then widens no comparison but its own.
     """
     counts = fitted.pattern.widened(tally.counts.astype(tally.mean.dtype))
     rewards, noise = fitted.rewards, fitted.reward_variance
-    shares = ratio(counts, add_up(counts)[None])
+    shares = ratio(counts[1:], counts[1:] + counts[:1])
 
     def pooled(values: Array) -> Array:
-        return add_up(shares * values)[None]
+        return shares * values[1:] + (1 - shares) * values[:1]
 
     extra = rewards - ratio(cell_sums(counts * rewards), cell_sums(counts))[..., None]
-    expected = ratio(counts * (rewards - pooled(rewards)) ** 2, pooled(noise))
-    borrowed = pooled(noise) * jnp.exp(-expected / _PRIOR_FADE)
-    return jnp.where(counts > 0, 0, pooled(extra)), jnp.where(noise > 0, 0, borrowed)
+
+    def loans(arms: slice) -> tuple[Array, Array]:
+        expected = ratio(counts[arms] * (rewards[arms] - pooled(rewards)) ** 2, pooled(noise))
+        borrowed = pooled(noise) * jnp.exp(-expected / _PRIOR_FADE)
+        return jnp.where(counts[arms] > 0, 0, pooled(extra)), jnp.where(
+            noise[arms] > 0, 0, borrowed
+        )
+
+    def by_arm(control: Array, treatments: Array) -> Array:
+        least = jnp.take_along_axis(control, abs(control).argmin(axis=0)[None], axis=0)
+        return jnp.concatenate([control if len(control) == 1 else least, treatments])
+
+    return jax.tree.map(by_arm, loans(slice(1)), loans(slice(1, None)))

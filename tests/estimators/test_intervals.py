@@ -67,6 +67,13 @@ def test_an_easy_interval_keeps_its_width():
     assert_allclose(runs.upper - runs.lower, 3.92 * runs.standard_error, rtol=0.02)
 
 
+def test_a_short_run_of_independent_steps_keeps_its_width():
+    model = jt.Model(np.full((2, 5, 5), 0.2), np.arange(10.0).reshape(2, 5), 1.0)
+    runs, wrong = run(model, Bernoulli(), MLE(), 200)
+    assert_between(wrong, 0.05, 0.05)
+    assert np.median((runs.upper - runs.lower) / runs.standard_error) < 1.05 * 3.92
+
+
 def test_the_slope_is_that_of_the_error_along_the_tilt(monkeypatch):
     seen = []
     monkeypatch.setattr(_mle, "skewed_estimate", lambda *args, **_: seen.append(args[1:3]))
@@ -99,6 +106,19 @@ def test_an_arm_with_no_success_borrows_the_others_noise():
     # Under no effect, all four successes fall on one arm once in eight times.
     found = jax.vmap(lambda k: MLE().finish(tally(jnp.array([0, k]))))(jnp.array([4.0, 9.0]))
     assert (found.lower > 0).tolist() == [False, True]
+
+
+@pytest.mark.parametrize("estimator", [MLE(), DifferencesInQ(), CycleAverage()])
+def test_a_noisy_third_arm_widens_no_other_comparison(estimator):
+    def width(third):
+        noise = np.array([0, 1, third])[:, None] * np.ones(2)
+        runs = jt.simulate(
+            KEY, jt.Model(np.full((3, 2, 2), 0.5), 0 * noise, noise), Bernoulli(), estimator,
+            steps=3000, replications=64,
+        )  # fmt: skip
+        return np.median((runs.upper - runs.lower)[:, 0])
+
+    assert_allclose(width(400.0), width(1.0), rtol=0.1)
 
 
 def test_paths_that_never_meet_are_not_identified():
