@@ -170,7 +170,7 @@ class SparseFlows(NamedTuple):
     ) -> tuple[Float[Array, "A S K"], Float[Array, "S K"]]:
         """As for `DenseFlows`. The total's column is dense, so it is projected out afterwards."""
         at_root, whitened = point.at_root, SparseFlows(self.pattern, metric.whiten(self.moves))
-        solve = _gram_solver(whitened, at_root)
+        solve = _gram_solver(whitened, at_root, ~point.visited[0])
         columns = jnp.concatenate([residuals, jnp.ones_like(residuals[..., :1])], axis=2)
         wanted = jnp.pad(imbalance, ((0, 0), (0, 1)))
         each_drops, each_imbalance = (
@@ -191,7 +191,7 @@ class SparseFlows(NamedTuple):
         return left[..., :-1] + left[..., -1:] * total[None, None], by_state
 
 
-def _gram_solver(flows: SparseFlows, at_root: Array) -> Callable[[Array], Array]:
+def _gram_solver(flows: SparseFlows, at_root: Array, remote: Array) -> Callable[[Array], Array]:
     """G⁻¹, without the root's row and column. Rows are scaled to a diagonal of one."""
     pattern, leaving = flows.pattern, cell_sums(flows.moves)
     diagonal = add_up(leaving**2) + pattern.inflow(add_up(flows.moves**2))
@@ -221,6 +221,8 @@ def _gram_solver(flows: SparseFlows, at_root: Array) -> Callable[[Array], Array]
     entries = jnp.concatenate([direct, direct, -among.ravel()]) * look_up(scale, constant(sources))
     entries = jnp.where(constant(targets) == at_root.argmax().astype(jnp.int32), 0, entries)
     exits = jnp.where(scale > 0, leak(scale) - scale * apply(at_root), 1)
+    # Where κ is all but zero G is singular to rounding, which would spread to the other states.
+    exits += 8 * jnp.finfo(exits.dtype).eps * remote.astype(exits.dtype)
     factors, _ = method.factor(entries, exits)
     return lambda targets: method.solve(factors, scale[:, None] * targets, False)
 

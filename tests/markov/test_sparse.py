@@ -12,6 +12,7 @@ from support import KEY, assert_derivative, assert_mean, dense_chains, no_compil
 
 import jaxtemporal as jt
 from jaxtemporal import designs, estimators, models
+from jaxtemporal.optimal import _projection
 
 
 def line(states=240):
@@ -99,6 +100,11 @@ def test_a_long_queue_has_the_optimum_of_a_short_one(float32):
     assert_allclose(jt.optimal_design(models.queue(100_000)).variance, 57575.022, rtol=1e-4)
     with no_compilation():
         assert float(jt.optimal_design(models.queue(100_000, (0.1, 0.2))).gap) < 1e-4
+
+
+def test_a_long_queue_is_solved_in_the_form_for_a_gpu(float32, monkeypatch):
+    monkeypatch.setattr(_projection, "on_cpu", lambda: False)
+    assert_allclose(jt.optimal_design(models.queue(1499)).variance, 57575.022, rtol=1e-4)
 
 
 def test_first_and_second_derivatives():
