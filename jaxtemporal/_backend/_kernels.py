@@ -106,21 +106,48 @@ def _(size: int, has_axes: list[bool], counts: Array) -> tuple[Array, bool]:
 
 # The steps that the simulator takes, and estimators read, at a time.
 BLOCK = 64
+# The lanes that keep a large GPU busy.
+_FULL_CARD = 2**18
+# The steps in a GPU's kernel. More are no faster, and an adaptive design's take minutes to compile.
+_UNROLLED = 16
 
 
 def scan_steps(
-    take: Callable[[Any, Any], tuple[Any, Any]],
-    carry: Any,
-    steps: Any,
-    at_once: int = BLOCK,
-    *,
-    whole: bool = True,
+    take: Callable[[Any, Any], tuple[Any, Any]], carry: Any, steps: Any, *, whole: bool = True
 ) -> Any:
     """`lax.scan` over a block, in few kernels: on a CPU, in one if it may be compiled `whole`."""
     if not on_cpu():
-        return lax.scan(take, carry, steps, unroll=at_once)
+        return lax.scan(take, carry, steps, unroll=_UNROLLED)
     scan = functools.partial(lax.scan, take)
     return as_one_kernel(scan, carry, steps) if whole else scan(carry, steps)
+
+
+def blocks_at_once(lanes: int) -> int:
+    """How many of each lane's blocks the device can take side by side, in the time of one."""
+    return 1 if on_cpu() else min(max(_FULL_CARD // lanes, 1), 1024)
+
+
+def scan_blocks(
+    take: Callable[[Array, Any], tuple[Array, Array]], start: Array, steps: Any, valid: Array
+) -> Array:
+    """The outputs of `lax.scan` over several blocks, which are taken side by side.
+
+    Each block starts from a guess, and then again from where the one before it ended, until no
+    start changes. A chain forgets its start, so a few passes do, and never more than one a block.
+    """
+    blocks = len(valid) // BLOCK
+    steps = jax.tree.map(lambda each: each.reshape(blocks, BLOCK, -1).swapaxes(0, 1), steps)
+
+    def correct(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        starts = carry[1]
+        ends, outputs = scan_steps(jax.vmap(take), starts, steps)
+        better = jnp.concatenate([start[None], ends[:-1]])
+        return ((better != starts) & valid[::BLOCK]).any(), better, outputs
+
+    guess = lax.broadcast(start, (blocks,))
+    first = jnp.bool_(True), guess, lax.broadcast(guess, (BLOCK,))
+    *_, outputs = lax.while_loop(lambda carry: carry[0], correct, first)
+    return lax.collapse(outputs.swapaxes(0, 1), 0, 2)
 
 
 def scatter(sums: Array, counters: UInt32[Array, "T lanes"], valid: Array, terms: Any) -> Array:

@@ -53,7 +53,7 @@ class Cycles(NamedTuple):
         steps = jnp.where(opens, arm, -1), length.astype(reward.dtype), reward
         start = jnp.zeros(kind.shape, reward.dtype), self.open_reward
         # A whole block of these at once would take a minute to compile for a GPU.
-        (sums, earned), _ = scan_steps(take, start, steps, at_once=16)
+        (sums, earned), _ = scan_steps(take, start, steps)
         total = self.length + sums[0].astype(jnp.int32)
         squared, mixed = self.length_squared + sums[1], self.length_by_excess + sums[2]
         # Moving the sums to the new mean keeps them small, where raw squares would cancel.

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int, PyTree
 
-from .._backend import BLOCK, fused_sum, map_in_tiles, scatter
+from .._backend import BLOCK, blocks_at_once, fused_sum, map_in_tiles, scatter
 from .._base import Status, first_failure, require
 from ..designs import HOLD, Design, StatefulDesign, adapts, has_rule
 from ..estimators import Estimator, RunShape, reads_lanes
@@ -111,9 +111,13 @@ def _take_steps(setup: Setup, tile: Tile, readers: Readers, start: Array, stop: 
     cutoffs, flat = arm_cutoffs(tile.policies), (tile.policies == tile.policies[..., :1]).all()
     propensities = Propensities(decisions, coding, tile.policies, flat)
 
+    length = BLOCK
+    if dynamics.is_markov and not readers:
+        length *= blocks_at_once(len(tile.position))
+
     def run_block(index: Array, tile: Tile) -> Tile:
-        step = start + index * BLOCK + jnp.arange(BLOCK, dtype=jnp.int32)[:, None]
-        valid, last = step < stop, jnp.minimum(stop - step[0, 0], BLOCK) - 1
+        step = start + index * length + jnp.arange(length, dtype=jnp.int32)[:, None]
+        valid, last = step < stop, jnp.minimum(stop - step[0, 0], length) - 1
         # Decisions that all lanes share do not depend on the state, and can be made ahead.
         first = decisions(step, coding.state_at(tile.position)[None])
         ahead = first if first.shape[1] < len(tile.position) else None
@@ -127,7 +131,7 @@ def _take_steps(setup: Setup, tile: Tile, readers: Readers, start: Array, stop: 
             counts=scatter(tile.counts, counters, valid, 1),
         )
 
-    blocks = (stop - start - 1) // BLOCK + 1
+    blocks = (stop - start - 1) // length + 1
     end = lax.fori_loop(jnp.int32(0), blocks, run_block, tile._replace(tally=None))
     return end._replace(tally=tile.tally)
 

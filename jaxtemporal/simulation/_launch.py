@@ -17,6 +17,7 @@ from jaxtyping import Array, ArrayLike, Int, PyTree
 from .._backend import (
     BLOCK,
     Devices,
+    blocks_at_once,
     calls_lapack,
     check_memory,
     copy_to_each,
@@ -110,7 +111,8 @@ def plan_layout(
     # Rounded up to a power of two or a multiple of 32, which vectorise, and share compilations.
     lanes += -lanes % min(1 << (lanes - 1).bit_length(), 32)
     # Simulations can share a tile only if each is one stretch, or they would not keep in step.
-    stack = min(most // lanes, simulations) if dynamics.is_markov and not adaptive else 1
+    room = max(most // (lanes * blocks_at_once(lanes)), 1)
+    stack = min(room, simulations) if dynamics.is_markov and not adaptive else 1
     return Layout(devices, threads, lanes, math.ceil(simulations / math.ceil(simulations / stack)))
 
 

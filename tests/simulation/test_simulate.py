@@ -8,6 +8,7 @@ from support import KEY, assert_mean, covers, dense_model, no_compilation
 import jaxtemporal as jt
 from jaxtemporal.designs import DRAW, HOLD, Bernoulli, Design, Markov, Switchback
 from jaxtemporal.estimators import MLE, Estimate, Estimator, SampleAverage, TallyEstimator
+from jaxtemporal.simulation import _driver, _setup
 
 
 def simulate(model, design, estimator=None, steps=1000, replications=512, key=KEY, **options):
@@ -42,6 +43,23 @@ def test_a_replication_depends_only_on_the_key_and_its_number(estimator):
     assert len(np.unique(many.estimate)) == 700
     centred = np.asarray(many.estimate - many.estimate.mean())
     assert_mean(centred[1:] * centred[:-1], 0)
+
+
+@pytest.mark.parametrize(
+    ("model", "design"),
+    [(jt.models.queue(10), Switchback(200)), (jt.models.daily_queue(5, period=48), Bernoulli())],
+)
+def test_blocks_taken_side_by_side_give_the_same_runs(monkeypatch, model, design):
+    plan = _setup.make_plan(model, design, 3001)
+    setup = _setup.prepare(KEY, model, plan, None)
+
+    def counts():
+        tile = _driver.begin(setup, 0, (), 4, True)
+        return _driver.go_on(setup, tile, (), 0, 3001).counts
+
+    expected = jax.jit(counts)()
+    monkeypatch.setattr(_driver, "blocks_at_once", lambda lanes: 5)
+    assert_array_equal(jax.jit(lambda: counts())(), expected)
 
 
 def test_a_path_is_replication_zero():
@@ -88,7 +106,8 @@ def test_memory_does_not_grow_with_the_horizon():
 def test_progress_counts_every_replication():
     finished = []
     simulate(dense_model(), Bernoulli(), replications=1001, progress=finished.append)
-    assert sum(finished) == 1001 and len(finished) > 1
+    assert sum(finished) == 1001
+    assert len(finished) > 1 or jax.default_backend() != "cpu"  # They are one tile on a GPU.
 
 
 @pytest.mark.parametrize(
