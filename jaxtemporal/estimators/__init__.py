@@ -6,15 +6,19 @@ from ._contract import Estimator, Limit, LinearForm, LongRun, RunShape, TallyEst
 from ._contract import check_estimator, linear_form_of, needs_only_tally, reads_lanes
 from ._cycle_average import CycleAverage, Cycles
 from ._differences_in_q import DifferencesInQ, slopes
+from ._distributed_lag import DistributedLag
 from ._horvitz_thompson import HorvitzThompson
+from ._lstd import LSTD
 from ._mle import MLE, gains, separate_systems
 from ._sample_average import SampleAverage
 
 __all__ = [
+    "LSTD",
     "MLE",
     "Block",
     "CycleAverage",
     "DifferencesInQ",
+    "DistributedLag",
     "Estimate",
     "Estimator",
     "HorvitzThompson",

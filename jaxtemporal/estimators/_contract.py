@@ -6,6 +6,7 @@ from typing import ClassVar, NamedTuple, TypeGuard
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
@@ -23,6 +24,8 @@ class RunShape(NamedTuple):
         num_states: the number of states.
         dtype: that of the rewards.
         pattern: the moves that are possible; see `Tally.successors`.
+        num_features: the columns of a block's `features` and `next_features`.
+        num_covariates: the columns of its `covariates`.
 
     Examples:
         >>> from jaxtemporal import models
@@ -34,12 +37,23 @@ class RunShape(NamedTuple):
     num_states: int
     dtype: DTypeLike
     pattern: Pattern = DENSE
+    num_features: int = 1
+    num_covariates: int = 0
 
     @staticmethod
     def of(system: System) -> "RunShape":
         """The shape of a system's runs. It must be static, so it leaves out a fit's jumps."""
         pattern = jax.tree.map(lambda _: None, system.pattern)
-        return RunShape(system.num_arms, system.num_states, system.dtype, pattern)
+        sizes = system.num_arms, system.num_states
+        return RunShape(*sizes, system.dtype, pattern, system.num_features)
+
+    def empty_tally(self) -> Tally:
+        """The tally of such a run before its first step."""
+        return Tally.empty(self.num_arms, self.num_states, self.dtype, self.pattern)
+
+    def placeholder(self) -> Block:
+        """A block of such a run, with arbitrary values, to trace an estimator with."""
+        return Block.placeholder(self.dtype, self.num_features, self.num_covariates)
 
 
 class LinearForm(eqx.Module):
@@ -200,7 +214,7 @@ class TallyEstimator(Estimator):
     ignores_labels: ClassVar[bool] = False
 
     def init(self, shape: RunShape) -> Tally:
-        return Tally.empty(*shape)
+        return shape.empty_tally()
 
     def update(self, accumulator: Tally, block: Block) -> Tally:
         return accumulator.add(block)
@@ -220,25 +234,32 @@ class TallyEstimator(Estimator):
 class LaneEstimator(Estimator):
     """An estimator that reads many runs at once, several times faster than `vmap` would have it."""
 
+    # The most steps that `update` passes on at once. Raise it if `update_lanes` takes any number.
+    _longest_piece: ClassVar[int] = BLOCK
+
     @abc.abstractmethod
     def update_lanes(self, accumulators: PyTree, block: Block) -> PyTree:
         """`update` for `BLOCK` steps, with runs on every last axis; length 1 if they share it."""
 
     def update(self, accumulator: PyTree, block: Block) -> PyTree:
+        length = min(max(len(block.step), BLOCK), self._longest_piece)
+
         def cut(field: Array) -> Array:
-            pieces, rest = -(-len(field) // BLOCK), field.shape[1:]
-            padded = jnp.pad(field, [(0, -len(field) % BLOCK)] + [(0, 0)] * len(rest))
-            return padded.reshape(pieces, BLOCK, *rest, 1)
+            pieces, rest = -(-len(field) // length), field.shape[1:]
+            padded = jnp.pad(field, [(0, -len(field) % length)] + [(0, 0)] * len(rest))
+            return padded.reshape(pieces, length, *rest, 1)
 
         pieces = jax.tree.map(cut, block)
         steps = block.step[0] + jnp.arange(pieces.step.size, dtype=block.step.dtype)
         pieces = pieces._replace(step=cut(steps))
 
-        def read(index: Array, sums: PyTree) -> PyTree:
-            return self.update_lanes(sums, jax.tree.map(lambda field: field[index], pieces))
+        # A loop that stopped at the padding could not be differentiated in reverse.
+        def read(sums: PyTree, piece: Block) -> tuple[PyTree, None]:
+            has_steps = piece.valid[0, 0]
+            return lax.cond(has_steps, lambda: self.update_lanes(sums, piece), lambda: sums), None
 
         sums = jax.tree.map(lambda leaf: leaf[..., None], accumulator)
-        sums = jax.lax.fori_loop(0, -(-block.valid.sum() // BLOCK), read, sums)
+        sums, _ = lax.scan(read, sums, pieces)
         return jax.tree.map(lambda leaf: leaf[..., 0], sums)
 
 

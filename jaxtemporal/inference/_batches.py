@@ -4,21 +4,22 @@ Neighbouring steps and windows are correlated, but long batches hardly are. A ru
 known in advance, so as it grows, batches double in length by merging with their neighbours.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from .._backend import fused_sum
+from .._backend import einsum, fused_sum, matmul
 from .._base import bit_length
 from ..markov import Block
 from ._thresholds import MOST_BATCHES
 
 Position = TypeVar("Position", int, Array)
+Sums = TypeVar("Sums")
 
 
 def doublings(position: Position) -> Position:
@@ -47,6 +48,35 @@ class Batches(NamedTuple):
 
         A table has a column for each arm, or one for them all. No batch is under `shortest` steps.
         """
+        grown, places = self._make_room(block, shortest)
+
+        def add_batch(tables: tuple, batch: Array, inside: Array) -> tuple:
+            owner = jnp.where(inside, block.arm, -1)
+
+            def add_to(sums: Array, values: Array) -> Array:
+                columns = sums.shape[1]
+                masks = [inside] if columns == 1 else [owner == arm for arm in range(columns)]
+                totals = (fused_sum(jnp.where(mask, values, 0), 0) for mask in masks)
+                row = jnp.stack([jnp.broadcast_to(total, sums.shape[2:]) for total in totals])
+                return _add_row(sums, batch, row)
+
+            return tuple(add_to(*each) for each in zip(tables, terms, strict=True))
+
+        return grown._replace(sums=places.for_each_batch(add_batch, grown.sums))
+
+    def add_products(
+        self, block: Block, left: Float[Array, "T I lanes"], right: Float[Array, "T J lanes"]
+    ) -> "Batches":
+        """Add each step's outer product to the only table, which has I · J columns.
+
+        Both factors must be finite on the padding. It is differentiable in both modes.
+        """
+        grown, places = self._make_room(block, 1)
+        (sums,) = grown.sums
+        return grown._replace(sums=(_add_products(sums, left, right, places),))
+
+    def _make_room(self, block: Block, shortest: ArrayLike) -> tuple["Batches", "_Places"]:
+        """The batches, merged as far as this block needs, and where its steps go in them."""
         first, last = block.step[0, 0], block.last(block.step)[0]
         least = bit_length(shortest - 1)
         before, after = (jnp.maximum(doublings(step), least) for step in (first - 1, last))
@@ -55,36 +85,61 @@ class Batches(NamedTuple):
             merged = jnp.arange(MOST_BATCHES, dtype=after.dtype) >> (after - before)
             return jax.ops.segment_sum(sums, merged, MOST_BATCHES)
 
-        def add_batch(carry: tuple[tuple, Array]) -> tuple[tuple, Array]:
-            tables, batch = carry
-            inside = block.valid & (block.window >> after == batch[None])
-            owner = jnp.where(inside, block.arm, -1)
-            tables = tuple(
-                _add_row(
-                    sums,
-                    batch,
-                    values,
-                    [inside]
-                    if sums.shape[1] == 1
-                    else [owner == arm for arm in range(sums.shape[1])],
-                )
-                for sums, values in zip(tables, terms, strict=True)
-            )
-            return tables, jnp.maximum(batch + 1, first >> after)
-
         grows = doublings(last) > doublings(first - 1)
         sums = lax.cond(grows, lambda: tuple(map(merge, self.sums)), lambda: self.sums)
-        # Nearly every block lies in one batch, or ends a window from an earlier one.
-        start = add_batch((sums, block.window[0] >> after))
         final = block.last(block.window) >> after
-        sums, _ = lax.while_loop(lambda carry: (carry[1] <= final).any(), add_batch, start)
-        return Batches(sums, jnp.full_like(self.doublings, after))
+        places = _Places(block.window >> after, block.valid, first >> after, final)
+        return Batches(sums, jnp.full_like(self.doublings, after)), places
 
 
-def _add_row(sums: Array, batch: Int[Array, " #lanes"], values: Array, masks: list[Array]) -> Array:
-    columns = (fused_sum(jnp.where(mask, values, 0), 0) for mask in masks)
-    row = jnp.stack([jnp.broadcast_to(column, sums.shape[2:]) for column in columns])
+class _Places(NamedTuple):
+    """The batch of each of a block's steps, which is the one in which its window opened."""
+
+    batch: Int[Array, "T #lanes"]
+    valid: Bool[Array, "T 1"]
+    # The earliest batch of a window that opens in this block, and the batch of its last step.
+    current: Int[Array, ""]
+    final: Int[Array, " #lanes"]
+
+    def for_each_batch(self, add: Callable[[Sums, Array, Array], Sums], sums: Sums) -> Sums:
+        """Fold `add(sums, batch, its steps)` over the batches that the block touches."""
+
+        def turn(carry: tuple[Sums, Array]) -> tuple[Sums, Array]:
+            sums, batch = carry
+            inside = self.valid & (self.batch == batch[None])
+            return add(sums, batch, inside), jnp.maximum(batch + 1, self.current)
+
+        # Nearly every block lies in one batch, or ends a window from an earlier one.
+        start = turn((sums, self.batch[0]))
+        return lax.while_loop(lambda carry: (carry[1] <= self.final).any(), turn, start)[0]
+
+
+def _add_row(sums: Array, batch: Int[Array, " #lanes"], row: Array) -> Array:
     if len(batch) == 1:
         return sums.at[batch[0]].add(row, mode="drop")
     column, lane = jnp.indices(row.shape, jnp.int32, sparse=True)
     return sums.at[batch[None], column, lane].add(row, mode="drop")
+
+
+@jax.custom_jvp
+def _add_products(sums: Array, left: Array, right: Array, places: _Places) -> Array:
+    def add_batch(sums: Array, batch: Array, inside: Array) -> Array:
+        kept = jnp.where(inside[:, None], left, 0)
+        if sums.shape[-1] == 1:
+            row = matmul(kept[..., 0].T, right[..., 0])
+        else:
+            row = fused_sum(kept[:, :, None] * right[:, None], 0)
+        return _add_row(sums, batch, row.reshape(sums.shape[1:]))
+
+    return places.for_each_batch(add_batch, sums)
+
+
+@_add_products.defjvp
+def _add_products_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """The loop over batches cannot be reversed, so the tangent goes to all batches at once."""
+    (sums, left, right, places), (d_sums, d_left, d_right, _) = primals, tangents
+    batches = jnp.arange(MOST_BATCHES, dtype=places.batch.dtype)[None, :, None]
+    inside = (places.valid[:, None] & (places.batch[:, None] == batches)).astype(sums.dtype)
+    for pair in (d_left, right), (left, d_right):
+        d_sums += einsum("tbl,til,tjl->bijl", inside, *pair).reshape(sums.shape)
+    return _add_products(*primals), d_sums

@@ -175,6 +175,7 @@ def batch_interval(
     shares: Float[Array, "batches A"],
     status: Array,
     inflation: ArrayLike = 1,
+    most_degrees: ArrayLike = np.inf,
 ) -> Estimate:
     """An interval, given each batch's influence on each effect and share of each arm's steps."""
     variance = (influence**2).sum(axis=0)
@@ -186,7 +187,7 @@ def batch_interval(
     # Fewer batches than a long run has say too little of their kurtosis.
     by_kurtosis = 2 / jnp.maximum((ratio(influence**2, variance[None]) ** 2).sum(0) - 1 / used, 0)
     degrees = jnp.minimum(used - 1, jnp.where(used < BATCHES, jnp.inf, by_kurtosis))
-    quantile = student_quantile((shares**2).sum(axis=0), degrees)
+    quantile = student_quantile((shares**2).sum(axis=0), jnp.minimum(degrees, most_degrees))
     return Estimate.with_interval(estimate, error, status, against_control(quantile))
 
 

@@ -63,10 +63,13 @@ class Block(_Fields):
         return super().__new__(cls, **given)
 
     @staticmethod
-    def placeholder(dtype: DTypeLike) -> "Block":
+    def placeholder(dtype: DTypeLike, num_features: int = 1, num_covariates: int = 0) -> "Block":
         """A block of arbitrary values, with rewards of this dtype, to trace a user's code with."""
         labels, numbers = jnp.zeros(BLOCK, jnp.int32), jnp.ones(BLOCK, dtype)
-        return Block(labels, labels, labels, numbers, numbers, labels, labels, labels == 0)
+        widths = num_features, num_features, num_covariates
+        columns = (jnp.zeros((BLOCK, width), dtype) for width in widths)
+        valid = labels == 0
+        return Block(labels, labels, labels, numbers, numbers, labels, labels, valid, *columns)
 
     def last(self, values: Array) -> Array:
         """Read the block's last valid step.

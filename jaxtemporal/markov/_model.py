@@ -30,7 +30,8 @@ from .sparse import (
 
 # A model file's format, and its keys.
 _VERSION = 1
-_REQUIRED, _OPTIONAL = ("transitions", "rewards"), ("reward_variance", "successors", "version")
+_REQUIRED = "transitions", "rewards"
+_OPTIONAL = "reward_variance", "features", "successors", "version"
 # Parsed JSON takes several times the room of its text.
 _BYTES_A_CHARACTER = 12
 
@@ -50,6 +51,8 @@ class Model(System):
             and each arm has one recurrent class.
         rewards: r, the mean reward of each state, (A, S), or of each move, in the form of P.
         reward_variance: the variance of the noise on a reward: a scalar, or in either form of r.
+        features: real numbers that describe each state, of shape (S, F), for estimators such as
+            `LSTD`. By default the only feature is the state's number.
         pattern: another model's, to give it new numbers. Moves then have shape (A, S, D).
 
     Attributes:
@@ -57,6 +60,7 @@ class Model(System):
             dense model D = S, and that state is d.
         rewards: shape (A, S) or (A, S, D).
         reward_variance: shape (A, S) or (A, S, D).
+        features: shape (S, F), or None.
         pattern: where the slots lead, in the form that the constructor and `Tally` take.
 
     Raises:
@@ -76,6 +80,7 @@ class Model(System):
     rewards: Float[Array, "A S"] | Float[Array, "A S D"]
     reward_variance: Float[Array, "A S"] | Float[Array, "A S D"]
     pattern: Pattern = eqx.field(default=DENSE, repr=False)
+    features: Float[Array, "S F"] | None = eqx.field(default=None, repr=False)
 
     def __init__(
         self,
@@ -83,6 +88,7 @@ class Model(System):
         rewards: ByArm,
         reward_variance: ByArm = 0.0,
         *,
+        features: npt.ArrayLike | None = None,
         pattern: Pattern = DENSE,
     ) -> None:
         if holds_scipy(transitions):
@@ -106,6 +112,7 @@ class Model(System):
         noise = jnp.array(noise, dtype)
         self.reward_variance = noise if noise.ndim else jnp.full(moves.shape[:2], noise)
         self.pattern = pattern
+        self.features = None if features is None else _as_features(features, moves.shape[1], dtype)
 
     @staticmethod
     def from_successors(
@@ -113,6 +120,8 @@ class Model(System):
         probabilities: npt.ArrayLike,
         rewards: npt.ArrayLike,
         reward_variance: npt.ArrayLike = 0.0,
+        *,
+        features: npt.ArrayLike | None = None,
     ) -> "Model":
         """A sparse model, which lists the D states that each state can move to.
 
@@ -122,6 +131,7 @@ class Model(System):
             probabilities: the probability of moving to each successor, of shape (A, S, D).
             rewards: the mean reward of each state, (A, S), or of each move, (A, S, D).
             reward_variance: a scalar, or of either shape.
+            features: as in `Model`, of shape (S, F).
 
         Returns:
             The model. If the arms' successors differ, its slots are those of all arms together.
@@ -141,11 +151,15 @@ class Model(System):
         check_shape(arrays[0], shapes, "probabilities must have shape (arms, states, slots)")
         _check_rewards(*arrays)
         pattern, place = from_successors(successors, arrays[0].shape)
-        return Model(*map(place, arrays), pattern=pattern)
+        return Model(*map(place, arrays), features=features, pattern=pattern)
 
     @staticmethod
     def periodic(
-        transitions: npt.ArrayLike, rewards: npt.ArrayLike, reward_variance: npt.ArrayLike = 0.0
+        transitions: npt.ArrayLike,
+        rewards: npt.ArrayLike,
+        reward_variance: npt.ArrayLike = 0.0,
+        *,
+        features: npt.ArrayLike | None = None,
     ) -> "Model":
         """A model whose dynamics repeat every T steps, as with a time of day.
 
@@ -153,6 +167,7 @@ class Model(System):
             transitions: shape (A, T, S, S): each phase's moves, which lead into the next phase.
             rewards: the mean reward of each state, (A, T, S), or of each move, (A, T, S, S).
             reward_variance: a scalar, or of either shape.
+            features: a row for each state of the result, so of shape (T · S, F).
 
         Returns:
             A sparse model of T · S states, in which state x of phase t is state t·S + x.
@@ -167,7 +182,7 @@ class Model(System):
         check_square(arrays[0], (None, None), "(arms, phases, S, S)")
         _check_rewards(*arrays)
         flat = (x.reshape(len(x), -1, *x.shape[3:]) if x.ndim else x for x in arrays)
-        return Model(*flat, pattern=from_phases(*arrays[0].shape[1:3]))
+        return Model(*flat, features=features, pattern=from_phases(*arrays[0].shape[1:3]))
 
     @property
     def num_arms(self) -> int:
@@ -178,6 +193,11 @@ class Model(System):
     def num_states(self) -> int:
         """S, the number of states."""
         return self.transitions.shape[-2]
+
+    @property
+    def num_features(self) -> int:
+        """F, the number of features. It is 1 if none were given: the state's number."""
+        return 1 if self.features is None else self.features.shape[-1]
 
     @property
     def dtype(self) -> np.dtype:
@@ -199,6 +219,19 @@ def _as_arrays(name: str, transitions: ByArm, rewards: ByArm, noise: ByArm) -> t
     dtype = float_dtype(transitions, rewards)
     moves = as_numbers(transitions, name).astype(dtype)
     return moves, as_rewards(rewards, dtype), as_numbers(noise, "reward_variance")
+
+
+def _as_features(features: npt.ArrayLike, states: int, dtype: np.dtype) -> Array:
+    table = as_numbers(features, "features")
+    message = f"features must have a row for each state, so shape ({states}, F)"
+    check_shape(table, [(states, None)], message)
+    with np.errstate(over="ignore"):
+        table = table.astype(dtype)
+    if is_eager(table) and not (finite := np.isfinite(table)).all():
+        state, column = np.argwhere(~finite)[0]
+        found = np.asarray(table)[state, column]
+        raise ValueError(f"Feature {column} of state {state} must be finite, but is {found}.")
+    return jnp.array(table)
 
 
 def _read_scipy(matrices: Any, rewards: ByArm, noise: ByArm) -> tuple:
@@ -253,8 +286,8 @@ def load_model(path: str | os.PathLike[str]) -> Model:
     """Read a model from a .json or .npz file.
 
     The file holds the arguments of `Model` by name: `transitions`, `rewards`, and optionally
-    `reward_variance`. With `successors` too it holds a sparse model, and `transitions` are the
-    probabilities that `Model.from_successors` takes.
+    `reward_variance` and `features`. With `successors` too it holds a sparse model, and
+    `transitions` are the probabilities that `Model.from_successors` takes.
 
     Args:
         path: the file, whose suffix gives its format.

@@ -27,6 +27,7 @@ class System(Printable):
     Attributes:
         num_arms: A, the number of arms. Arm 0 is the control.
         num_states: S, the number of states that an experiment can observe.
+        num_features: F, the number of real features that describe a state to an estimator.
         dtype: the floating-point type of the rewards, and so of all work on them.
         pattern: the moves that can be observed, which a `Tally` needs.
         stack_shape: the leading axes that `jax.vmap` has added: none for a single system.
@@ -42,6 +43,11 @@ class System(Printable):
     @property
     @abc.abstractmethod
     def stack_shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def num_features(self) -> int:
+        """F. Unless the system has features of its own, the only one is the state's number."""
+        return 1
 
     # A subclass may give these as fields, which properties here would hide at run time.
     if TYPE_CHECKING:

@@ -42,7 +42,7 @@ def begin(setup: Setup, first: Array, readers: Readers, lanes: int, tallied: boo
     readers, batched = _with_observer(design, readers), tallied and not dynamics.is_markov
     flushes = adaptive or batched
     counters = coding.size if tallied or adaptive else coding.size // coding.slots
-    empty = Tally.empty(*shape._replace(pattern=dynamics.system.pattern))
+    empty = shape._replace(pattern=dynamics.system.pattern).empty_tally()
     tile = Tile(
         streams=setup.stream.branch(jnp.int32(first) + jnp.arange(lanes, dtype=jnp.int32)),
         status=jnp.full(lanes, setup.status),

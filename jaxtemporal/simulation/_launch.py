@@ -36,7 +36,7 @@ from .._base import Part, promised
 from ..designs import Design, StatefulDesign, adapts
 from ..estimators import Estimator, RunShape, needs_only_tally
 from ..inference import BATCHES, Estimate
-from ..markov import Block, Core, Pattern, Sparse, System, Tally, core_around
+from ..markov import Core, Pattern, Sparse, System, core_around
 from ._driver import begin, conclude_reading, conclude_tallies, count_visits, go_on
 from ._dynamics import Dynamics, Tile
 from ._random import Stream
@@ -146,7 +146,7 @@ def _accumulators(readers: list[Estimator], shape: RunShape) -> list[PyTree]:
 @jax.jit(static_argnums=1)
 def _rehearse(parts: list[Part], shape: RunShape) -> list[PyTree]:
     """Call each part's methods once, so that their operations can be looked at."""
-    tally, block = Tally.empty(*shape), Block.placeholder(shape.dtype)
+    tally, block = shape.empty_tally(), shape.placeholder()
 
     def rehearse(part: Any) -> PyTree:
         if isinstance(part, Dynamics):

@@ -151,7 +151,14 @@ class TableDynamics(Dynamics):
             return tile, Stepped(codes, None)
         noise_words = functools.partial(tile.streams.branch(Purpose.STEP_NOISE).rehash, step, words)
         rewards, sums = self._draw_rewards(codes, noise_words, tile.sums, valid)
-        return tile._replace(sums=sums), Stepped(codes, rewards)
+        return tile._replace(sums=sums), Stepped(codes, rewards, self._features(codes))
+
+    def _features(self, codes: UInt32[Array, "T lanes"]) -> tuple[Array, ...]:
+        """The model's features before and after each step, if it has its own."""
+        if (table := self.system.features) is None:
+            return ()
+        states = self.coding.state(codes), self.coding.state_at(self.position_after(codes))
+        return tuple(look_up(table, each).swapaxes(1, 2) for each in states)
 
     def _draw_rewards(
         self, codes: Array, noise_words: Callable[[], Array], sums: tuple, valid: Array

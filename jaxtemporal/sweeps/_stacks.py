@@ -20,7 +20,7 @@ import numpy as np
 from ..designs import Design, adapts
 from ..estimators import Estimator, RunShape
 from ..inference import check_estimate
-from ..markov import Block, System, Tally
+from ..markov import System
 from ..simulation import make_plan
 from ._fingerprint import is_users
 
@@ -77,7 +77,7 @@ def _runs(part: Design | Estimator, system: System, steps: int) -> bool:
     shape, zero = RunShape.of(system), jnp.int32(0)
     try:
         if isinstance(part, Estimator):
-            block = Block.placeholder(shape.dtype)
+            block = shape.placeholder()
             before = jax.eval_shape(lambda: part.init(shape))
             after = jax.eval_shape(lambda: part.update(part.init(shape), block))
             jax.eval_shape(lambda sums: check_estimate(part.finish(sums), shape.num_arms), after)
@@ -85,7 +85,7 @@ def _runs(part: Design | Estimator, system: System, steps: int) -> bool:
         design, policy = make_plan(system, part, steps)
         found = jax.eval_shape(lambda: (design.decide(zero, zero), design.next_update(zero)))
         if adapts(design):
-            updated = jax.eval_shape(lambda: design.update(policy, Tally.empty(*shape)))
+            updated = jax.eval_shape(lambda: design.update(policy, shape.empty_tally()))
             return updated.shape == policy.shape and not any(_shapes(found))
         return not any(_shapes(found))
     except (TypeError, ValueError, IndexError):

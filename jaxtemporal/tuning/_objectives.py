@@ -16,7 +16,7 @@ from .._base import MOST_STEPS, as_count, no_derivative
 from ..designs import Design, schedule_of
 from ..estimators import MLE, Estimator, RunShape, linear_form_of, needs_only_tally
 from ..exact import exact_error
-from ..markov import Block, Model, by_edge, check_model, treatment_effect
+from ..markov import Model, by_edge, check_model, treatment_effect
 from ..optimal import normalised_policy
 from ..simulation import Start, make_plan, simulate
 
@@ -209,13 +209,19 @@ def _stacked(models: Models) -> Model:
         )
     for model in models:
         check_model(model)
-    if len({(model.transitions.shape, jax.tree.structure(model)) for model in models}) > 1:
-        raise ValueError("The models must have the same arms, states and pattern of moves.")
+    forms = {(x.transitions.shape, x.num_features, jax.tree.structure(x)) for x in models}
+    if len(forms) > 1:
+        raise ValueError(
+            "The models must have the same arms, states, features and pattern of moves."
+        )
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *map(_by_edge, models))
 
 
 def _by_edge(model: Model) -> Model:
-    return jax.tree.map(lambda leaf: by_edge(model, leaf) if leaf.ndim > 1 else leaf, model)
+    def spread(leaf: Array) -> Array:
+        return by_edge(model, leaf) if leaf.ndim > 1 and leaf is not model.features else leaf
+
+    return jax.tree.map(spread, model)
 
 
 def _simulated_mse(
@@ -276,7 +282,7 @@ def _reads_propensities(estimator: Estimator, model: Model) -> bool:
     if (form := linear_form_of(estimator)) is not None:
         return form.weighted
     shape = RunShape.of(model)
-    block = Block.placeholder(shape.dtype)
+    block = shape.placeholder()
 
     def read(propensity: Array) -> PyTree:
         return estimator.update(estimator.init(shape), block._replace(propensity=propensity))
