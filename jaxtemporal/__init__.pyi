@@ -2,7 +2,7 @@ from . import designs, estimators, models, objectives
 from ._base import SolveError, Status
 from .exact import ExactError, detectable_effect, exact_error, power, steps_needed
 from .live import Experiment
-from .logs import EXAMPLE_LOG, AATest, Analysis, Plan, Ratio, aa_test, analyze, plan
+from .logs import DELIVERY_LOG, EXAMPLE_LOG, AATest, Analysis, Plan, Ratio, aa_test, analyze, plan
 from .markov import (
     Model,
     PoissonSolution,
@@ -31,6 +31,7 @@ from .sweeps import Comparison, Table, compare, sweep, usual_candidates
 from .tuning import Tuned, tune
 
 __all__ = [
+    "DELIVERY_LOG",
     "EXAMPLE_LOG",
     "AATest",
     "Analysis",

@@ -33,6 +33,7 @@ SECTIONS = {
     "first-calls": ("first_calls", "functions", False),
     "commands": ("first_calls", "commands", False),
     "logs": ("real_logs", "against_cluster_experiments", False),
+    "pyfixest": ("real_logs", "against_pyfixest", False),
     "size": ("real_logs", "size", False),
 }
 

@@ -1,4 +1,4 @@
-"""`analyze` and `plan` beside cluster-experiments, and on ten million rows."""
+"""`analyze` and `plan` beside cluster-experiments and pyfixest, and on ten million rows."""
 
 import subprocess
 import sys
@@ -20,6 +20,7 @@ first, unit = run({file!r}), 1 if sys.platform == "darwin" else 1024
 print(unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, first, run({file!r}))
 """
 UNITS, WINDOW = 20, 60
+STATES, COVARIATES = ["x1", "x2", "x3"], ["w1", "w2"]
 
 
 def switchback(rows):
@@ -38,6 +39,7 @@ def switchback(rows):
             "level": level,
             "y": (0.1 * treated + 0.02 * level + random.normal(size=rows)).round(3),
             "window": window,
+            **{name: random.normal(size=rows).round(3) for name in (*STATES, *COVARIATES)},
         }
     )
 
@@ -62,6 +64,7 @@ def size():
                 ("log.parquet", "none", {}),
                 ("log.parquet", "burn-in, fixed effects, covariate", adjusted),
                 ("log.parquet", "state", {"state": "level"}),
+                ("log.parquet", "three real states", {"state": STATES}),
                 ("log.csv", "state", {"state": "level"}),
             ):
                 script = PEAK.format(file=str(Path(folder) / name), options=options)
@@ -79,7 +82,7 @@ def against_cluster_experiments(rows=10**6):
     print_heading("work on 1,000,000 rows", "cluster-experiments", "ours", "ratio", "target")
     columns = {"time": "time", "unit": "unit", "metric": "y"}
     peer = ClusteredOLSAnalysis(["window"], target_col="y", treatment_col="arm", treatment="B")
-    by_unit = switchback(rows).astype({"unit": str, "arm": str})
+    by_unit = switchback(rows).drop(columns=STATES + COVARIATES).astype({"unit": str, "arm": str})
     for name, table in ("by unit", by_unit), ("by time", by_unit.sort_values(["time", "unit"])):
 
         def ours(table=table):
@@ -88,9 +91,9 @@ def against_cluster_experiments(rows=10**6):
         def theirs(table=table):
             return peer.get_inference_results(table, alpha=0.05)
 
-        found, expected = ours(), theirs()
+        found, expected = ours().table()[0], theirs()
         np.testing.assert_allclose(
-            [found.estimate, found.standard_error], [expected.ate, expected.std_error]
+            [found["estimate"], found["standard_error"]], [expected.ate, expected.std_error]
         )
         slow, fast = best_of_each(lambda: seconds(theirs), lambda: seconds(ours))
         cells = duration(slow), duration(fast), f"**{slow / fast:.1f}×**", "5×"
@@ -116,6 +119,30 @@ def against_cluster_experiments(rows=10**6):
     (fast,) = best_of_each(lambda: seconds(curve))
     cells = duration(slow), duration(fast), f"**{slow / fast:.0f}×**", "20×"
     print_row(f"a power curve: 3 effects, {replays} simulations each", *cells)
+
+
+def against_pyfixest(rows=10**6):
+    import pyfixest
+
+    print_heading("work on 1,000,000 rows", "pyfixest", "ours", "ratio")
+    table = switchback(rows)
+    table["treated"], table["hour"] = table.arm.cat.codes, table.time.dt.hour
+    table["weekday"] = table.time.dt.day_of_week
+    columns = {"time": "time", "unit": "unit", "arm": "arm", "metric": "y", "state": STATES}
+    formula = f"y ~ treated + {' + '.join(COVARIATES)} | unit^hour + weekday"
+
+    def ours():
+        return jt.analyze(table, covariates=COVARIATES, **columns)
+
+    def theirs():
+        return pyfixest.feols(formula, table, vcov={"CRV1": "window"}, lean=True)
+
+    # There is no carryover, so the two estimate the same thing.
+    found = ours()
+    assert abs(found.estimate - theirs().coef()["treated"]) < 2 * found.standard_error
+    slow, fast = best_of_each(lambda: seconds(theirs), lambda: seconds(ours))
+    cells = duration(slow), duration(fast), f"**{slow / fast:.1f}×**"
+    print_row("the headline, with 3 states and 2 covariates", *cells)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,11 @@ from measuring import print_heading, print_row
 
 import jaxtemporal as jt
 
-METHODS = "headline", "difference in means", "MLE", "Differences-in-Q"
+RATES = {
+    "headline, p < 0.05": ("headline", "rejection_rate"),
+    "headline, interval": ("headline", "false_positive_rate"),
+    "difference in means": ("difference in means", "false_positive_rate"),
+}
 
 
 def simulated_log(seed, model, design, steps):
@@ -26,23 +30,28 @@ def simulated_log(seed, model, design, steps):
 
 
 def coverage():
-    print_heading("model", "window", "steps", "logs", *METHODS, "headline is the MLE")
+    headings = "headline", "difference in means", "MLE", "logs with an MLE", "MSE over the MLE's"
+    print_heading("model", "window", "steps", "logs", *headings)
     for name, model, window, steps, logs in (
-        ("queue(30)", jt.models.queue(30), 100, 10**6, 1000),
-        ("queue(30)", jt.models.queue(30), 100, 10**5, 500),
-        ("queue(30)", jt.models.queue(30), 100, 20_000, 500),
-        ("queue(10)", jt.models.queue(10), 1, 20_000, 500),
-        ("hu_wager()", jt.models.hu_wager(), 200, 20_000, 500),
+        ("queue(30)", jt.models.queue(30), 100, 10**6, 200),
+        ("queue(30)", jt.models.queue(30), 100, 10**5, 400),
+        ("queue(30)", jt.models.queue(30), 100, 20_000, 400),
+        ("queue(10)", jt.models.queue(10), 1, 20_000, 400),
+        ("hu_wager()", jt.models.hu_wager(), 200, 20_000, 400),
     ):
-        truth, counts = float(jt.treatment_effect(model)), collections.Counter()
+        truth, found = float(jt.treatment_effect(model)), collections.defaultdict(list)
         for seed in range(logs):
             log = simulated_log(seed, model, jt.designs.Switchback(window), steps)
-            result = jt.analyze(log, time="t", arm="arm", metric="y", state="x")
-            counts.update(r["method"] for r in result.table() if r["lower"] <= truth <= r["upper"])
-            counts.update(headline=result.lower <= truth <= result.upper)
-            counts.update(by_mle=result.method == "MLE")
-        shares = (f"{counts[each] / logs:.1%}" for each in (*METHODS, "by_mle"))
-        print_row(f"`{name}`", f"{window}", f"{steps:,}", f"{logs:,}", *shares)
+            for row in jt.analyze(log, time="t", arm="arm", metric="y", state="x").table():
+                errors = [row[each] - truth for each in ("estimate", "lower", "upper")]
+                found["headline" if row["headline"] else row["method"]].append(errors)
+        (ours, *_), _, (by_mle, lower, _) = errors = [np.transpose(found[x]) for x in headings[:3]]
+        cells = [f"{np.mean((x * y <= 0)[np.isfinite(x)]):.1%}" for _, x, y in errors]
+        cells += [
+            f"{np.isfinite(lower).mean():.0%}",
+            f"{np.mean(ours**2) / np.nanmean(by_mle**2):.2f}",
+        ]
+        print_row(f"`{name}`", f"{window}", f"{steps:,}", f"{logs:,}", *cells)
 
 
 def pooled(name, histories, window, replays):
@@ -65,21 +74,20 @@ def pooled(name, histories, window, replays):
     ]
     for metric in "level", "threshold":
         cells = []
-        for method in METHODS:
+        for method, rate in RATES.values():
             own = [row for row in rows if (row["metric"], row["method"]) == (metric, method)]
             counts = [row["intervals"] for row in own]
-            rate = np.average([row["false_positive_rate"] for row in own], weights=counts)
-            cells.append(f"{rate:.1%} of {sum(counts):,}")
-        print_row(name, window, metric, *cells)
+            cells.append(f"{np.average([row[rate] for row in own], weights=counts):.1%}")
+        print_row(name, window, metric, f"{sum(counts):,}", *cells)
 
 
 def dublin(file):
     table = pl.read_csv(file).rename({"timestamp": "time"})
     table = table.unpivot(index="time", variable_name="unit", value_name="level")
     stations = table.with_columns(threshold=pl.col("level") > 0).partition_by("unit")
-    print_heading("histories", "window", "metric", *METHODS)
+    print_heading("histories", "window", "metric", "replays", *RATES)
     for window in "2min", "1h", "6h":
-        pooled("each station", stations, window, 100)
+        pooled("each station", stations, window, 50)
 
 
 def birmingham(file):
@@ -88,10 +96,10 @@ def birmingham(file):
     )
     table = table.with_columns(threshold=pl.col("level") > 0.5)
     parks = [each for each in table.partition_by("unit") if len(each) > 500]
-    print_heading("histories", "window", "metric", *METHODS)
+    print_heading("histories", "window", "metric", "replays", *RATES)
     for window in "30min", "2h", "1d":
-        pooled("each car park", parks, window, 200)
-        pooled("all as units", [table], window, 1500)
+        pooled("each car park", parks, window, 50)
+        pooled("all as units", [table], window, 1000)
 
 
 if __name__ == "__main__":

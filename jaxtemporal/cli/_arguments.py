@@ -25,11 +25,19 @@ LOG_OPTIONS: dict[str, dict[str, Any]] = {
     "step": {"help": "a length such as 5min to sum events into (default: a step a row)"},
     "window": {"help": "a length such as 1h, or a column of labels"},
     "control": {"help": "the arm to compare with"},
-    "bins": {"help": "a number of states, edges such as 0,5,20, or COLUMN=either", **_LIST},
+    "bins": {
+        "help": "for the MLE: a number of states, edges such as 0,5,20, or COLUMN=either",
+        **_LIST,
+    },
     "burn_in": {"help": "how much to drop from the start of each window"},
     "fixed_effects": {"help": "any of hour, weekday, unit and period", **_LIST},
     "covariates": {"help": "columns that the arm cannot affect", **_LIST},
     "shared": {"help": "all units follow one schedule", "action": "store_const", "const": True},
+    "randomised": {
+        "help": "the arms were drawn with no regard to the state",
+        "action": "store_const",
+        "const": True,
+    },
     "seed": {"help": "the random seed", "type": int},
     "replays": {"help": "the number of fake schedules (default: 1000)", "type": int},
     "effect": {"help": "the long-run change in the metric to plan for", "type": float},
@@ -81,7 +89,7 @@ def _add_logs(commands: Subcommands) -> None:
         return add
 
     summary = "Estimate the effects in an experiment's log."
-    command("analyze", summary, ("time", "arm"), ("window", "control"), ".html, ")
+    command("analyze", summary, ("time", "arm"), ("window", "control", "randomised"), ".html, ")
     summary = "Count false positives of fake schedules over a history."
     command("aa-test", summary, ("time", "window", "seed"), ("shared", "replays"))
     summary = "Choose a design and a duration, from a history or a pilot."

@@ -247,18 +247,6 @@ def cluster_test(
     return scale * t_quantile(degrees), 2 * stdtr(degrees, -z_scores / scale)
 
 
-def permutation_test(
-    z_scores: Float[np.ndarray, "*effects"], permuted: Float[np.ndarray, "permutations *effects"]
-) -> tuple[np.ndarray, np.ndarray]:
-    """The quantiles and p-values of absolute z-scores. A permutation that gave none is left out."""
-    schedules = 1 + np.isfinite(permuted).sum(axis=0)
-    # The small term keeps a product that should be whole from rounding down.
-    extreme = np.floor((1 - CONFIDENCE) * schedules + 1e-9).astype(int)
-    ranked = np.concatenate([np.full_like(permuted[:1], np.inf), -np.sort(-permuted, axis=0)])
-    p_values = (1 + (permuted >= z_scores).sum(axis=0)) / schedules
-    return np.take_along_axis(ranked, extreme[None], axis=0)[0], p_values
-
-
 def sequence_width(steps: int, batches: int | None = None) -> float:
     """The standard errors each side in the Gaussian-mixture asymptotic confidence sequence.
 

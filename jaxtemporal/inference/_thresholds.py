@@ -41,11 +41,8 @@ LEAST_COVERED = 0.5
 # The usual clustered interval, which other packages also give, stands unless Welch's or the pooled
 # variance's is wider by this factor. An interval that is 5% too short still covers 93.8%.
 MOST_WIDENING_IGNORED = 1.05
-# With the log's own schedule these make 200, of which exactly 10 lie beyond the 95% quantile. A
-# whole number makes the test exact, and ten keep the quantile steady.
-PERMUTATIONS = round(10 / (1 - CONFIDENCE)) - 1
 # A log's moves fall into at most this many batches, which measure a standard error to 6%. They can
-# be shorter than the simulator's, because the permutations correct the interval's width.
+# be shorter than the simulator's, because a log that fails the Markov check gets no MLE.
 LOG_BATCHES = 128
 # A lift is given only if the control's level is this many standard errors from zero. Nearer than
 # that, Fieller's 95% interval for a ratio is unbounded.
@@ -129,15 +126,59 @@ MOST_AGREEMENT_Z = 4
 # Two units with the same arms throughout share a schedule, if separate coins would give such a pair
 # with less than this probability. That is the rule's rate of false alarms.
 TWINS_PROBABILITY = 2e-3
-# Beyond this z-score, the state or a fixed effect predicts the arm. Up to ten such tests are made,
-# so about one fair log in 200 fails one of them.
-MOST_IMBALANCE_Z = 3.5
+# Beyond this z-score, the state predicts the arm. An alarm leaves a log with no estimate, so it is
+# rare: with five state columns, one fair log in 7,000 has one.
+MOST_IMBALANCE_Z = 4.5
 
-# --- The checks on a log's estimates ---
+# --- The long-run effect in a log ---
+#
+# Times are in windows. The priors are empirical; scripts/study_logs.py has systems to try them on.
 
-# The mean of exp(−age in window / mixing time). It is roughly the share of the effect through the
-# state that the difference in means misses.
-MOST_UNSETTLED = 0.05
+# A fixed effect of time is fitted if that takes no more than this share of the draws of arms.
+MOST_EFFECT_COST = 1 / 4
+# Features, and the covariates' past, are fitted only while each has this many draws.
+DRAWS_A_COEFFICIENT = 10
+# With fewer draws for each treatment, carryover is not looked for.
+FEWEST_CARRYOVER_DRAWS = 20
+# The memory of the instruments. Longer, they see past a hidden part of the state, but are noisier.
+ELIGIBILITY = 0.7
+# Carryover is a sum of this many exponentials, whose memories span this range. It is stretched, if
+# need be, to reach so many times the state's own memory.
+MEMORIES = 6
+MEMORY_RANGE = 0.25, 8
+STATE_MEMORIES = 4
+# The noise is measured after fitting only so many of the shortest.
+QUICK_MEMORIES = 2
+# The memories over which the covariates' past, and the residuals', predict the metric.
+COVARIATE_MEMORIES = 0.3, 1.5
+NOISE_MEMORIES = 0, 1, 4
+
+
+class Prior(NamedTuple):
+    """A prior on carryover.
+
+    Attributes:
+        odds: by its deviation, as a share of the effects that the log shows.
+        falls: it favours one memory, and its variance falls by this factor at each next one.
+    """
+
+    odds: dict[float, float]
+    falls: float = 0.3
+
+
+# For the estimate: those of the plain metric, and of the corrected one.
+LIKELY_PRIORS = Prior({0: 50, 0.2: 1, 1: 0.03}), Prior({0: 2, 0.2: 1, 1: 0.03})
+# For the interval: with a state, and with none.
+CAUTIOUS_PRIORS = Prior({0.2: 1, 1: 0.03}), Prior({0.2: 1, 1: 1}, 0.4)
+# The log shows quick carryover far better than slow, so each longer memory is this much likelier.
+SLOWER_ODDS = 1.2
+# The prior odds that the arms leave the state alone. If they do not, the z-score of their effect
+# on it has this standard deviation.
+UNMOVED_ODDS = 3
+MOVED_Z = 6
+
+# --- The checks on a log's MLE ---
+
 # Each arm must have run for this many mixing times: about ten independent stretches.
 FEWEST_MIXING_TIMES = 20
 # The Markov check sums the past over these numbers of steps, to see short and long memory alike.

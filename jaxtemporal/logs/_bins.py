@@ -9,10 +9,11 @@ import numpy as np
 
 from ._log import Log, renumber
 
-# An analysis makes 200 dense fits, whose time is cubic in the states.
+# The fits are dense, so their time is cubic in the states.
 MAX_STATES = 256
 # Quantiles are taken from at most this many steps, which places them to about 0.1%.
 QUANTILE_SAMPLE = 200_000
+_LEVEL = "The state should be a level that recurs, such as a queue's length"
 
 Edges = Sequence[float] | np.ndarray
 Bins = int | Edges | Mapping[str, int | Edges] | None
@@ -37,9 +38,8 @@ def bin_states(log: Log, bins: Bins = None) -> States:
     if isinstance(bins, int | np.integer):
         most_values = most_bins = float(_count(bins))
     else:
-        # Coarse bins bias the MLE, so their number grows with the log. Giving each value a state of
-        # its own has no such bias, so more states are allowed for that.
-        most_values = min(max(math.sqrt(len(log)), min(len(log) / 20, 64), 2), MAX_STATES)
+        # Coarse bins bias the MLE, so their number grows with the log.
+        most_values = _most_values(log)
         most_bins = max(min(math.sqrt(len(log)) / 2, 64), 2 ** len(free))
     used = math.prod(len(column.labels) for column in columns.values())
     if free and all(free.values()):
@@ -61,6 +61,28 @@ def bin_states(log: Log, bins: Bins = None) -> States:
             "bins, labels or columns."
         )
     return states
+
+
+def exact_states(log: Log) -> States | None:
+    """A state for each combination of values, if they are few. Refuses a counter, or an ID."""
+    columns, same_unit = [], log.unit[1:] == log.unit[:-1]
+    for name, values in log.state.items():
+        start = values[: 16 * MAX_STATES]
+        if name not in log.state_labels and len(start) > 20:
+            if np.mean(np.diff(start) > 0) > 0.5 and (np.diff(values)[same_unit] > 0).all():
+                raise ValueError(f"{name!r} rises at every step, so it looks like an ID. {_LEVEL}.")
+            if len(np.unique(start)) > _most_values(log):
+                return None
+        columns.append(_values(name, log))
+    if not all(columns):
+        return None
+    states = _cross(list(filter(None, columns)))
+    return states if len(states.labels) <= _most_values(log) else None
+
+
+def _most_values(log: Log) -> float:
+    """Giving each value a state of its own has no bias, so more are allowed than there are bins."""
+    return min(max(math.sqrt(len(log)), min(len(log) / 20, 64), 2), MAX_STATES)
 
 
 def _by_column(bins: Bins, names: list[str]) -> dict[str, int | Edges]:
@@ -106,8 +128,7 @@ def _values(name: str, log: Log) -> States | None:
     if len(distinct) > max(0.95 * len(values), 20):
         raise ValueError(
             f"{name!r} has {len(distinct):,} different values in {len(values):,} steps, so it "
-            "looks like an ID. The state should be a level that recurs, such as a queue's length; "
-            "if this is one, give its edges in bins."
+            f"looks like an ID. {_LEVEL}; if this is one, give its edges in bins."
         )
     return _named(name, distinct, numbers, labels)
 

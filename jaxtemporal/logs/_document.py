@@ -125,6 +125,18 @@ def describe_log(log: Log) -> list[str]:
     return [f"{read}.", *[f"Dropped {dropped}."] * bool(dropped), *log.notes]
 
 
+def merge_notes(metrics: list[str], notes: list[list[str]]) -> list[str]:
+    """The metrics' notes, each once. One that does not hold for them all says whose it is."""
+    owners: dict[str, list[str]] = {}
+    for metric, own in zip(metrics, notes, strict=False):
+        for note in own:
+            owners.setdefault(note, []).append(metric)
+    return [
+        note if len(names) >= len(metrics) else f"For {', '.join(names)}: {note}"
+        for note, names in owners.items()
+    ]
+
+
 def _for_terminal(part: Passage) -> str:
     if isinstance(part, Cells):
         return f"{format_table(*part)}\n\n"

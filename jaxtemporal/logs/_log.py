@@ -14,6 +14,8 @@ Names = str | Iterable[str] | None
 
 # A key of `Log.dropped` that the analysis looks for.
 UNKNOWN_ARM = "empty steps whose arm is unknown"
+# A key of `Log.metrics`, for a mean over rows of which some have no value.
+ROWS_WITH_VALUE = "rows with a value"
 
 
 def as_names(names: Any) -> list[str]:
@@ -101,6 +103,35 @@ class Log:
         """The steps of elapsed time from the log's start to its end."""
         return int(self.tick.max()) + 1
 
+    def take(self, at: np.ndarray | slice) -> "Log":
+        """Some of the steps, in order. A slice must be of them all."""
+        if isinstance(at, slice):
+            return self
+
+        def taken(field: Any) -> Any:
+            if isinstance(field, dict):
+                return {name: taken(each) for name, each in field.items()}
+            return field[at] if isinstance(field, np.ndarray) else field
+
+        fields = taken(vars(self))
+        fields["linked"] &= np.append(np.diff(at) == 1, False)
+        return Log(**fields)
+
+    def indicators(self, at: np.ndarray) -> np.ndarray:
+        """For each treatment, 1 at those of these steps that ran it."""
+        assert self.arm is not None
+        return np.equal.outer(np.arange(1, len(self.arm_names)), self.arm[at]).astype(float)
+
+    def features(self, at: np.ndarray) -> np.ndarray:
+        """The state at these steps: a row for each numeric column, and for each label but one."""
+        rows = [np.zeros((0, len(at)))]
+        for name, values in self.state.items():
+            if (labels := self.state_labels.get(name)) is None:
+                rows.append(values[at])
+            else:
+                rows.append(np.equal.outer(np.arange(1, len(labels)), values[at]))
+        return np.vstack(rows)
+
     def steps(self, duration: Duration) -> int:
         """The steps in a duration, read as `window=` is.
 
@@ -139,3 +170,4 @@ class Log:
 
 
 EXAMPLE_LOG = Path(__file__).with_name("example.csv")
+DELIVERY_LOG = Path(__file__).with_name("delivery.csv")

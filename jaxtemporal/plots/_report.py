@@ -56,18 +56,19 @@ def report(result: Analysis) -> str:
 
 def _sections(result: Analysis) -> Iterator[str]:
     for metric, finding in result.findings.items():
-        rows = list(result.rows(metric))
+        rows = [row for row in result.rows(metric) if not row["failed"]]
         yield as_html(result.estimate_parts(metric))
-        figure = Figure((9, 1.5 + 0.35 * len(rows)), layout="constrained")
-        _intervals(figure.subplots(), rows, result.arms)
-        yield _image(figure, "Each method's estimate and 95% interval")
+        if rows:
+            figure = Figure((9, 1.5 + 0.35 * len(rows)), layout="constrained")
+            _intervals(figure.subplots(), rows, result.arms)
+            yield _image(figure, "Each method's estimate and 95% interval")
+        yield as_html(result.check_parts(metric))
         if (diagnosis := finding.diagnosis) is None:
             continue
-        yield as_html(result.check_parts(metric))
         figure = Figure((10, 4), layout="constrained")
         _states(figure, diagnosis, result)
         yield _image(figure, "Visits to each state by arm, and fitted against observed shares")
-        visits = zip(result.states, diagnosis.visits.T, strict=True)
+        visits = zip(diagnosis.states, diagnosis.visits.T, strict=True)
         cells = [[state, *(f"{count:,.0f}" for count in counts)] for state, counts in visits]
         table = as_html([Cells([["state", *result.arms], *cells])])
         yield f"<details><summary>Visits by state and arm</summary>{table}</details>"
@@ -88,7 +89,7 @@ def _intervals(axes: Axes, rows: list[Row], arms: tuple[str, ...]) -> None:
 
 def _states(figure: Figure, diagnosis: Diagnosis, result: Analysis) -> None:
     visits, shares = figure.subplots(1, 2)
-    states = np.arange(len(result.states))
+    states = np.arange(len(diagnosis.states))
     for arm, counts in zip(result.arms, diagnosis.visits, strict=True):
         # Matplotlib hides a label that starts with an underscore.
         visits.plot(states, counts, ".-", linewidth=0.8, label=f" {_short(arm)}")
@@ -99,7 +100,7 @@ def _states(figure: Figure, diagnosis: Diagnosis, result: Analysis) -> None:
     shares.yaxis.set_major_formatter(PercentFormatter(1))
     ticks = states[:: -(-len(states) // _MOST_LABELS)]
     for axes, title in (visits, "Visits to each state"), (shares, "Share of time in each state"):
-        labels = [_short(result.states[tick]) for tick in ticks]
+        labels = [_short(diagnosis.states[tick]) for tick in ticks]
         axes.set_xticks(ticks, labels, rotation=40, ha="right", fontsize=8, parse_math=False)
         finish(axes, title, legend_columns=2)
         axes.get_legend().set(loc="best", bbox_to_anchor=None)

@@ -22,6 +22,12 @@ def switchback(seed=0, units=3, steps=720, window=12, arms=2, shared=False):
     return pd.DataFrame(columns | {"age": tick % window, "n": 1 + random.poisson(3, len(tick))})
 
 
+def usual(result, name):
+    """A column of the usual regression's rows."""
+    methods = "difference in means", "regression"
+    return np.array([row[name] for row in result.table() if row["method"] in methods])
+
+
 def simulated(model, design, steps=40_000, seed=0):
     states, arms, rewards = jax.device_get(
         jt.sample_path(jax.random.key(seed), model, design, steps=steps)

@@ -21,9 +21,16 @@ COLUMNS = ["--time", "time", "--unit", "city", "--metric", "rides"]
 
 def test_the_example_log_finds_its_true_effect(capsys):
     assert main(["analyze", LOG, *COLUMNS, "--arm", "arm", "--state", "idle", "--json"]) == 0
-    usual, by_mle, _ = json.loads(capsys.readouterr().out)["table"]
-    assert by_mle["headline"] and by_mle["lower"] < 0.0646 < by_mle["upper"] < usual["lower"]
-    assert by_mle == jt.analyze(LOG, arm="arm", metric="rides", **EXAMPLE).table()[1]
+    usual, *_, ours = json.loads(capsys.readouterr().out)["table"]
+    assert ours["headline"] and ours["lower"] < 0.0646 < ours["upper"] < usual["lower"]
+    assert ours == jt.analyze(LOG, arm="arm", metric="rides", **EXAMPLE).table()[-1]
+
+
+def test_the_delivery_log_finds_its_true_effect(capsys):
+    columns = "--time time --unit region --arm arm --state wait --covariates visits --metric orders"
+    assert main(["analyze", str(jt.DELIVERY_LOG), *columns.split(), "--randomised", "--json"]) == 0
+    usual, ours = json.loads(capsys.readouterr().out)["table"]
+    assert ours["lower"] < 1.27 < ours["upper"] < usual["lower"]
 
 
 def test_names_stay_text(tmp_path):

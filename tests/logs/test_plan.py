@@ -8,6 +8,7 @@ from support import KEY
 
 import jaxtemporal as jt
 from jaxtemporal.designs import Markov, Switchback
+from jaxtemporal.logs._bins import bin_states
 from jaxtemporal.logs.analysis._chains import Moves
 from jaxtemporal.logs.reading import read_log
 
@@ -49,7 +50,7 @@ def test_the_error_is_that_of_fake_schedules():
     for metric, more in ("y", {}), (jt.Ratio("y", "n"), {}), ("y", adjusted):
         options |= more
         today = row_of(jt.plan(table, metric=metric, effect=1, **options), current=True)
-        replayed = jt.aa_test(table, metric=metric, replays=50, **options).table()[0]
+        replayed = jt.aa_test(table, metric=metric, replays=50, **options).table()[1]
         assert_allclose(today["standard_error"], replayed["half_width"] / 1.99, rtol=0.03)
 
 
@@ -114,7 +115,7 @@ def test_bad_input_names_its_cause(options, message):
 def test_a_pilot_whose_units_switch_together_is_planned_that_way():
     table, columns = switchback(shared=True), {"time": "time", "unit": "unit", "metric": "y"}
     plan = jt.plan(table, arm="arm", effect=1, seed=0, **columns)
-    analysed = jt.analyze(table, arm="arm", **columns).standard_error
+    analysed = jt.analyze(table, arm="arm", **columns).table()[0]["standard_error"]
     assert_allclose(row_of(plan, current=True)["standard_error"], analysed, rtol=0.05)
     assert (pd.DataFrame(plan.schedule()).groupby("start").arm.nunique() == 1).all()
 
@@ -132,7 +133,8 @@ def test_a_pilot_that_fails_its_checks_is_no_model():
 def test_a_logs_tally_is_that_of_its_path():
     table = simulated(QUEUE, Switchback(20), 400_000)[:2000]
     arm, y = np.int32(table.arm), table.y.to_numpy() + np.sin(np.arange(2000))
-    moves = Moves(read_log(table, time="time", metrics=["y"], state="x"), None)
+    log = read_log(table, time="time", metrics=["y"], state="x")
+    moves = Moves(log, bin_states(log))
     (ours,) = moves.tallies(*moves.totals(arm, 2, y, y**2))
     theirs = jt.Tally.from_path(table.x, arm[:-1], y[:-1], num_states=moves.size)
     for name in "counts", "mean", "spread":

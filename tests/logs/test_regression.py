@@ -1,10 +1,10 @@
-"""The difference in means, against statsmodels."""
+"""The usual regression, against statsmodels."""
 
 import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
-from logs_support import COLUMNS, switchback
+from logs_support import COLUMNS, switchback, usual
 from numpy.testing import assert_allclose
 
 import jaxtemporal as jt
@@ -22,11 +22,11 @@ def test_it_equals_clustered_least_squares(arms, shared):
     ours = jt.analyze(table.sample(frac=1, random_state=0), unit="unit", **COLUMNS)
     theirs = clustered("y ~ C(arm)", table)
     assert np.shape(ours.estimate) == ((), (2,))[arms - 2]
-    assert_allclose(ours.estimate, theirs.params[1:].squeeze())
-    assert_allclose(ours.standard_error, theirs.bse[1:].squeeze())
-    assert_allclose(np.c_[ours.lower, ours.upper], theirs.conf_int()[1:])
-    assert_allclose([row["p_value"] for row in ours.table()], theirs.pvalues[1:])
-    assert ours.method == "difference in means" and ours.checks == []
+    assert_allclose(usual(ours, "estimate"), theirs.params[1:])
+    assert_allclose(usual(ours, "standard_error"), theirs.bse[1:])
+    assert_allclose(np.c_[usual(ours, "lower"), usual(ours, "upper")], theirs.conf_int()[1:])
+    assert_allclose(usual(ours, "p_value"), theirs.pvalues[1:])
+    assert ours.table()[0]["method"] == "difference in means" and ours.checks == []
 
 
 def test_with_a_burn_in_fixed_effects_and_covariates():
@@ -44,7 +44,9 @@ def test_with_a_burn_in_fixed_effects_and_covariates():
     )
     formula = "y ~ arm + C(hour) + C(day) + C(unit) + x + n + kind"
     theirs = clustered(formula, table[table.age >= 3])
-    assert_allclose([ours.estimate, ours.standard_error], [theirs.params.arm, theirs.bse.arm])
+    row = ours.table()[0]
+    assert_allclose([row["estimate"], row["standard_error"]], [theirs.params.arm, theirs.bse.arm])
+    assert row["method"] == "regression"
 
 
 def test_ratios_and_lifts_match_the_jackknife():
@@ -52,7 +54,7 @@ def test_ratios_and_lifts_match_the_jackknife():
     ours = jt.analyze(table, unit="unit", **COLUMNS | {"metric": ["y", jt.Ratio("y", "n")]})
     sums = table.assign(one=1).pivot_table(["y", "n", "one"], "cluster", "arm", "sum", 0)
     whole, without_each = sums.sum(), sums.sum() - sums
-    for row, below in zip(ours.table(), ["one", "n"], strict=True):
+    for row, below in zip(ours.table()[::2], ["one", "n"], strict=True):
         levels, others = (each["y"] / each[below] for each in (whole, without_each))
         assert_allclose(row["estimate"], levels[1] - levels[0])
         assert_allclose(row["lift"], levels[1] / levels[0] - 1)
@@ -68,8 +70,38 @@ def test_events_give_sums_a_step_and_means_a_row():
     events["time"] += pd.to_timedelta(np.random.default_rng(0).integers(600, size=len(events)), "s")
     ours = jt.analyze(events, step="10min", **COLUMNS | {"metric": ["y", jt.Ratio("y")]})
     expected = clustered("I(y * n) ~ arm", table), clustered("y ~ arm", events)
-    assert_allclose(ours.estimate, [each.params.arm for each in expected])
-    assert_allclose(ours.standard_error, [each.bse.arm for each in expected], rtol=1e-3)
+    assert_allclose(usual(ours, "estimate"), [each.params.arm for each in expected])
+    assert_allclose(usual(ours, "standard_error"), [each.bse.arm for each in expected], rtol=1e-3)
+
+
+def as_events(table, random):
+    events = table.loc[table.index.repeat(table.n)].reset_index(drop=True)
+    return events.assign(
+        time=events.time + pd.to_timedelta(random.integers(600, size=len(events)), "s")
+    )
+
+
+def test_a_covariate_of_each_row_does_for_a_ratio_what_it_does_on_the_rows():
+    events = as_events(switchback(units=1, steps=4320), random := np.random.default_rng(0))
+    events["x"] = random.normal(size=len(events))
+    events["y"] = 20 + 0.1 * events.arm + 3 * events.x + random.normal(size=len(events))
+    ours = jt.analyze(events, step="10min", covariates="x", **COLUMNS | {"metric": jt.Ratio("y")})
+    theirs = clustered("y ~ arm + x", events)
+    assert_allclose(usual(ours, "standard_error"), theirs.bse.arm, rtol=0.03)
+    assert abs(ours.estimate - 0.1) < 3 * ours.standard_error < 6 * theirs.bse.arm
+
+
+def test_a_metric_is_the_same_alone_and_beside_one_with_missing_values():
+    events = as_events(switchback(units=1), random := np.random.default_rng(0))
+    events["cancelled"] = random.random(len(events)) < 0.1 + 0.1 * events.arm
+    events["minutes"] = events.y.where(~events.cancelled)
+    metrics, options = [jt.Ratio("cancelled"), jt.Ratio("minutes"), "y"], {"step": "10min"}
+    together = jt.analyze(events, **options | COLUMNS | {"metric": metrics})
+    alone = [jt.analyze(events, **options | COLUMNS | {"metric": each}) for each in metrics]
+    assert together.table() == [row for each in alone for row in each.table()]
+    means = events.groupby("arm")[["cancelled", "minutes"]].mean()
+    assert_allclose(usual(together, "estimate")[:2], means.loc[1] - means.loc[0])
+    assert together.dropped == {"rows with no value of 'minutes'": events.cancelled.sum()}
 
 
 def test_an_offset_costs_no_digits_and_a_constant_has_no_effect():

@@ -59,8 +59,9 @@ def windows_longer_than_given(random):
 )
 def test_false_positives_stay_at_five_percent(make):
     random, logs = np.random.default_rng(0), 250
-    results = (jt.analyze(make(random), unit="unit", window=6, **COLUMNS) for _ in range(logs))
-    wrong = sum(not each.lower <= 0 <= each.upper for each in results)
+    results = [jt.analyze(make(random), unit="unit", window=6, **COLUMNS) for _ in range(logs)]
+    wrong = sum(each.table()[-1]["p_value"] < 0.05 for each in results)
+    assert sum(not each.lower <= 0 <= each.upper for each in results) <= wrong
     # The small arm expects two rare outcomes and often has none, so no valid test uses up its 5%.
     side = "greater" if make is rare_outcome else "two-sided"
     assert stats.binomtest(wrong, logs, 0.05, side).pvalue > 1e-3

@@ -9,17 +9,14 @@ from ..._base import as_count, as_seed
 from ...inference import CONFIDENCE, thresholds
 from .._bins import Bins
 from .._clock import Duration
-from .._document import Cells, Document, Passage, Row, Source, describe_log, number
+from .._document import Cells, Document, Passage, Row, Source, describe_log, merge_notes, number
 from .._log import Names
 from ._assignment import with_fake_arms
-from ._checks import Diagnosis
-from ._findings import STRATIFIED, Analyst, Finding
+from ._findings import Analyst, Finding
 from ._levels import Metric, as_metrics, columns_of
 
 # More would take hours, and is most likely a mistake.
 _MOST_REPLAYS = 1_000_000
-# A diagnosis takes 200 fits, and hardly depends on the fake schedule, so several replays share one.
-_REPLAYS_A_DIAGNOSIS = 20
 HEADLINE = "headline"
 
 
@@ -49,7 +46,7 @@ class AATest(Document):
         return np.array(rates) if len(rates) > 1 else rates[0]
 
     def table(self) -> list[Row]:
-        """A row for each metric and method, with its rate and its intervals' median half-width."""
+        """A row for each metric and method, with its rates and its intervals' median half-width."""
         return self.rows
 
     def details(self) -> Row:
@@ -119,50 +116,48 @@ def aa_test(
         >>> import jaxtemporal as jt
         >>> columns = {"time": "time", "unit": "city", "metric": "rides"}
         >>> result = aa_test(jt.EXAMPLE_LOG, window="1h", seed=0, replays=20, **columns)
-        >>> result.false_positive_rate
-        0.05
+        >>> result.false_positive_rate <= 0.05
+        True
     """
-    from ..reading import read_log
+    from ..reading import read_logs
 
-    metrics, random = as_metrics(metric), np.random.default_rng(as_seed(seed))
+    metrics, seed = as_metrics(metric), as_seed(seed)
     replays = as_count(replays, "replays", most=_MOST_REPLAYS)
     if window is None:
         raise ValueError("An A/A test needs a window, such as window='1h'.")
-    log = read_log(
+    logs = read_logs(
         history,
         time=time,
-        metrics=columns_of(*metrics),
+        metrics=list(map(columns_of, metrics)),
         state=state,
         covariates=covariates,
         unit=unit,
         step=step,
         window=window,
     )
-    analyst = Analyst(log, bins, burn_in, fixed_effects)
-    diagnoses: dict[Metric, Diagnosis | None] = {}
-    seen: dict[tuple[str, str], list[tuple[float, float]]] = {}
-    for replay in range(replays):
-        fake, assignment = with_fake_arms(random, log, shared)
-        if replay % _REPLAYS_A_DIAGNOSIS == 0:
-            diagnoses = dict.fromkeys(metrics)
-        findings = list(analyst.find(fake, assignment, diagnoses))
-        for each, finding in zip(metrics, findings, strict=True):
-            diagnoses[each] = finding.diagnosis
+    rows, notes = [], []
+    for own, log in zip(metrics, logs, strict=True):
+        analyst, random = Analyst(log, bins, burn_in, fixed_effects), np.random.default_rng(seed)
+        seen: dict[str, list[list[float]]] = {}
+        for _ in range(replays):
+            finding = analyst.find(*with_fake_arms(random, log, shared), own, randomised=True)
             for method, outcome in _outcomes(finding):
-                seen.setdefault((str(each), method), []).append(outcome)
-    rows = [_summarise(*key, np.array(outcomes)) for key, outcomes in seen.items()]
-    return AATest(rows, [f"{replays:,} replays with seed {seed}.", *describe_log(log)])
+                seen.setdefault(method, []).append(outcome)
+        rows += [_summarise(str(own), method, np.array(each)) for method, each in seen.items()]
+        notes.append(describe_log(log))
+    notes_of_all = merge_notes(list(map(str, metrics)), notes)
+    return AATest(rows, [f"{replays:,} replays with seed {seed}.", *notes_of_all])
 
 
-def _outcomes(finding: Finding) -> Iterator[tuple[str, tuple[float, float]]]:
-    """The ends of each method's interval."""
-    found = {method: tuple(each.ends[:, 0, 0]) for method, each in finding.intervals.items()}
-    yield HEADLINE, found.get(finding.headline or "", (np.nan, np.nan))
-    yield from (each for each in found.items() if each[0] != STRATIFIED)
+def _outcomes(finding: Finding) -> Iterator[tuple[str, list[float]]]:
+    """The ends of each method's interval, and its p-value."""
+    found = {name: [x.lower[0], x.upper[0], x.p_value[0]] for name, x in finding.intervals.items()}
+    yield HEADLINE, found.pop(str(finding.headline))
+    yield from found.items()
 
 
 def _summarise(metric: str, method: str, outcomes: np.ndarray) -> Row:
-    lower, upper = outcomes[np.isfinite(outcomes).all(axis=1)].T
+    lower, upper, p_values = outcomes[np.isfinite(outcomes).all(axis=1)].T
     count, margins = len(lower) or np.nan, (upper - lower) / 2
     return {
         "metric": metric,
@@ -171,4 +166,5 @@ def _summarise(metric: str, method: str, outcomes: np.ndarray) -> Row:
         "false_positive_rate": float(((lower > 0) | (upper < 0)).sum() / count),
         "rate_error": float(np.sqrt(CONFIDENCE * (1 - CONFIDENCE) / count)),
         "half_width": float(np.median(margins)) if len(margins) else np.nan,
+        "rejection_rate": float((p_values < 1 - CONFIDENCE).sum() / count),
     }

@@ -1,5 +1,6 @@
 """`analyze`, and the result that it returns."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -7,17 +8,30 @@ from typing import TypeVar
 import numpy as np
 
 from ..._base import Status
+from ...estimators import Estimator, check_estimator, needs_only_tally
 from ...inference import thresholds
 from .._bins import Bins
 from .._clock import Duration
-from .._document import Cells, Document, Heading, Lead, Passage, Row, Source, describe_log, number
+from .._document import (
+    Cells,
+    Document,
+    Heading,
+    Lead,
+    Passage,
+    Row,
+    Source,
+    describe_log,
+    merge_notes,
+    number,
+)
 from .._log import UNKNOWN_ARM, Log, Names
 from ._assignment import Assignment
 from ._checks import Check
-from ._findings import MEANS, Analyst, Finding
-from ._levels import Metric, Ratio, as_metrics, columns_of
+from ._findings import Analyst, Finding
+from ._levels import Interval, Metric, Ratio, as_metrics, columns_of
 
 Value = TypeVar("Value")
+_FIGURES = Interval._fields[: Interval._fields.index("control_error")]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -25,17 +39,17 @@ class Analysis(Document):
     """A log's effects. Headline figures have an axis for several metrics, then for several arms.
 
     Attributes:
-        findings: by metric, each method's intervals and the diagnosis.
+        findings: by metric, each method's intervals and the checks.
         arms: the arms' names, the control first.
-        states: the states' names.
+        states: the names of the MLE's states, if there is an MLE.
         dropped: how many rows, steps or moves were left out, by reason.
         notes: what was read and how, in words.
 
     Examples:
         >>> import jaxtemporal as jt
         >>> result = analyze(jt.EXAMPLE_LOG, time="time", unit="city", arm="arm", metric="rides")
-        >>> print(f"{result.estimate:.3f} by the {result.method}")
-        0.118 by the difference in means
+        >>> result.method
+        'long-run effect'
     """
 
     findings: dict[str, Finding]
@@ -76,7 +90,7 @@ class Analysis(Document):
 
     @property
     def reason(self) -> str | list[str]:
-        """Why that method is the headline. A list for several metrics."""
+        """What the headline rests on, or why there is none. A list for several metrics."""
         return self._by_metric([each.reason for each in self.findings.values()])
 
     @property
@@ -95,12 +109,13 @@ class Analysis(Document):
         """Every estimate, as rows that `pandas.DataFrame` and `polars.DataFrame` accept.
 
         Returns:
-            A row for each metric, arm and method, with its interval, p-value and lift.
+            A row for each metric, arm and method, with its interval, p-value and lift. One that
+            `failed` its checks has only its estimate.
 
         Examples:
             >>> import polars as pl
             >>> rows = {"t": range(8), "arm": [0, 1] * 4, "y": [1, 4, 2, 6, 3, 5, 2, 5]}
-            >>> (row,) = analyze(pl.DataFrame(rows), time="t", arm="arm", metric="y").table()
+            >>> row, _ = analyze(pl.DataFrame(rows), time="t", arm="arm", metric="y").table()
             >>> print(f"{row['method']}: {row['lift']:+.0%}")
             difference in means: +150%
         """
@@ -111,22 +126,10 @@ class Analysis(Document):
         finding = self.findings[metric]
         for place, arm in enumerate(self.arms[1:]):
             for method, interval in finding.intervals.items():
-                found, (lower, upper) = interval.contrasts, interval.ends[..., place]
-                effect, lift = found.estimates[:, place]
-                figures = {
-                    "estimate": effect,
-                    "standard_error": found.errors[0, place],
-                    "lower": lower[0],
-                    "upper": upper[0],
-                    "p_value": interval.p_values[place],
-                    "control": interval.control,
-                    "lift": lift,
-                    "lift_lower": lower[1],
-                    "lift_upper": upper[1],
-                }
                 names = {"metric": metric, "arm": arm, "method": method}
+                figures = {name: float(getattr(interval, name)[place]) for name in _FIGURES}
                 headline = {"headline": method == finding.headline}
-                yield names | headline | {name: float(value) for name, value in figures.items()}
+                yield names | headline | figures | {"failed": interval.failed}
 
     def details(self) -> Row:
         metrics = {
@@ -134,6 +137,7 @@ class Analysis(Document):
                 "method": each.headline,
                 "reason": each.reason,
                 "checks": [_as_json(check) for check in each.checks],
+                "states": each.diagnosis and each.diagnosis.states,
                 "visits": each.diagnosis and each.diagnosis.visits.astype(int).tolist(),
             }
             for metric, each in self.findings.items()
@@ -154,8 +158,8 @@ class Analysis(Document):
         for row in (row for row in rows if row["headline"]):
             effect, lower, upper = (number(row[name]) for name in ("estimate", "lower", "upper"))
             yield Lead(
-                f"{row['arm']} against {self.arms[0]}: {effect}, with a 95% interval from {lower} "
-                f"to {upper}, by the {finding.headline}."
+                f"The {finding.headline} of {row['arm']} against {self.arms[0]} is {effect}, with "
+                f"a 95% interval from {lower} to {upper}."
             )
         yield finding.reason if finding.headline else Lead(finding.reason)
         headings = "arm", "method", "effect", "SE", "lower", "upper", "p", "lift", "from", "to"
@@ -187,11 +191,13 @@ def _as_json(check: Check) -> Row:
 
 
 def _check_cells(check: Check) -> tuple[str, ...]:
-    method = "MLE" if check.bears_on.of_mle else "means"
+    method = "MLE" if check.bears_on.of_mle else "others"
     return check.name, method, "passed" if check.passed else "FAILED", check.finding
 
 
 def _cells(row: Row) -> list[str]:
+    if row["failed"]:
+        return [row["arm"], f"{row['method']} (failed)", *"-" * 8]
     return [
         row["arm"],
         row["method"] + " (headline)" * row["headline"],
@@ -216,12 +222,13 @@ def analyze(
     burn_in: Duration = 0,
     fixed_effects: Names = None,
     covariates: Names = None,
+    randomised: bool = False,
+    estimators: Sequence[Estimator] = (),
 ) -> Analysis:
-    """Estimate each arm's effect on each metric's mean per step, against the control.
+    """Estimate each arm's long-run effect on each metric's mean per step, against the control.
 
-    The difference in means is always given. With a state, so are the MLE and Differences-in-Q, and
-    the MLE is the headline if it passes its checks. The last three arguments adjust only the
-    difference in means.
+    Name the state and covariates, and the headline needs nothing else. The usual regression is
+    given beside it, and so are the MLE and Differences-in-Q if the state has few values.
 
     Args:
         source: a frame of any kind that Narwhals takes, or the path of a CSV or Parquet file.
@@ -233,10 +240,13 @@ def analyze(
         step: a step's length, such as "5min", to sum events into. By default each row is a step.
         window: a window's length, or a column of labels. By default it is read from the switches.
         control: the arm to compare with, unless it is 0, false or has a name such as "control".
-        bins: a number of states, a column's edges, or either of these by column.
-        burn_in: how much to drop from the start of each window.
-        fixed_effects: any of "hour", "weekday", "unit" and "period".
+        bins: for the MLE, a number of states, a column's edges, or either of these by column.
+        burn_in: how much the usual regression drops from the start of each window.
+        fixed_effects: those of the usual regression: any of "hour", "weekday", "unit", "period".
         covariates: columns that the arm cannot affect.
+        randomised: say that the arms were drawn with no regard to the state, so that it goes
+            unchecked.
+        estimators: more rows for the table, such as `LSTD()` or your own.
 
     Returns:
         Each method's estimate and interval, the checks, and the headline with its reason.
@@ -251,14 +261,17 @@ def analyze(
         >>> print(f"{result.estimate:.1f}")
         3.0
     """
-    from ..reading import read_log
+    from ..reading import read_logs
 
     metrics = as_metrics(metric)
-    log = read_log(
+    estimators = estimators if isinstance(estimators, list | tuple) else [estimators]  # type: ignore[list-item]
+    for each in estimators:
+        check_estimator(each)
+    logs = read_logs(
         source,
         time=time,
         arm=arm,
-        metrics=columns_of(*metrics),
+        metrics=list(map(columns_of, metrics)),
         state=state,
         covariates=covariates,
         unit=unit,
@@ -266,13 +279,19 @@ def analyze(
         window=window,
         control=control,
     )
-    assignment = Assignment.of(log)
-    _refuse_silent_windows(log, metrics)
-    analyst = Analyst(log, bins, burn_in, fixed_effects)
-    findings = analyst.find(log, assignment, dict.fromkeys(metrics))
-    by_metric = dict(zip(map(str, metrics), findings, strict=True))
-    states = analyst.moves.states.labels if analyst.moves else ()
-    return Analysis(by_metric, log.arm_names, states, log.dropped, _notes(log, assignment, analyst))
+    findings, arms, dropped, notes = {}, set(), Counter[str](), []
+    for own, log in zip(metrics, logs, strict=True):
+        assignment = Assignment.of(log)
+        _refuse_silent_windows(log, own)
+        analyst = Analyst(log, bins, burn_in, fixed_effects, any(map(needs_only_tally, estimators)))
+        findings[str(own)] = analyst.find(log, assignment, own, bool(randomised), estimators)
+        arms.add(log.arm_names)
+        dropped |= Counter(log.dropped)
+        notes.append(_notes(log, assignment, analyst))
+    if len(arms) > 1:
+        raise ValueError("Some metric has no values on one of the arms. Analyse it on its own.")
+    states = next((each.diagnosis.states for each in findings.values() if each.diagnosis), ())
+    return Analysis(findings, arms.pop(), states, dict(dropped), merge_notes(list(findings), notes))
 
 
 def _notes(log: Log, assignment: Assignment, analyst: Analyst) -> list[str]:
@@ -282,17 +301,17 @@ def _notes(log: Log, assignment: Assignment, analyst: Analyst) -> list[str]:
     if assignment.shared:
         notes.append("Units switch together, so all windows of one time form one cluster.")
     if burn_in:
-        notes.append(f"The {MEANS} drops the first {log.duration(burn_in)} of each window.")
+        notes.append(f"The {analyst.usual} drops the first {log.duration(burn_in)} of each window.")
     if controls := [*fixed_effects, *log.covariates]:
-        notes.append(f"The {MEANS} controls for {', '.join(controls)}.")
+        notes.append(f"The {analyst.usual} controls for {', '.join(controls)}.")
     return notes
 
 
-def _refuse_silent_windows(log: Log, metrics: list[Metric]) -> None:
+def _refuse_silent_windows(log: Log, metric: Metric) -> None:
     """Leaving out the windows in which nothing happened shrinks the effect on a sum."""
     silent = log.dropped.get(UNKNOWN_ARM, 0)
     share = silent / (silent + len(log))
-    if share > thresholds.MOST_SILENT and not all(isinstance(each, Ratio) for each in metrics):
+    if share > thresholds.MOST_SILENT and not isinstance(metric, Ratio):
         raise ValueError(
             f"{share:.0%} of the steps are in windows with no events, so their arms are unknown, "
             "and leaving them out would bias a sum. Add a row with zero metrics for each window, "

@@ -1,7 +1,7 @@
 """How a log's arms were drawn, as far as the log itself shows.
 
 Errors are clustered by draw, so the first question is which steps had their arms drawn together.
-The second is whether the draws ignored everything that also predicts the metric. That is a score
+The second is whether the draws ignored the state. That is a score
 test: an arm's indicator times a predictor, both centred, has mean zero if they did.
 """
 
@@ -12,16 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ...inference import thresholds
-from .._clock import DAY
 from .._log import Log, starts_of
-from ._levels import Metric, as_one_series
+from ._fixed_effects import FixedEffects, pseudo_inverse
 
-FIXED_EFFECTS = "hour", "weekday", "unit", "period"
-# The fixed effect "period" cuts the log into this many equal parts, to follow a drift.
-_PERIODS = 24
-# These two bound the time taken: the delays between units that are tried, and the windows tested.
+# These two bound the time taken: the delays between units that are tried, and the numbers tested.
 _MOST_DELAYS = 12
-_MOST_WINDOWS = 2**20
+_MOST_ENTRIES = 2**19
 
 
 class Assignment(NamedTuple):
@@ -144,56 +140,57 @@ def _agreement(arms: np.ndarray, periods: np.ndarray) -> float:
     return (agreeing - pairs * expected) / np.sqrt(pairs * expected * (1 - expected))
 
 
-def labels_of(
-    log: Log, fixed_effect: str, at: np.ndarray | slice = slice(None)
-) -> np.ndarray | None:
-    """None if the log has no such labels. A period is an equal part of the log's span."""
-    if fixed_effect == "period":
-        return (log.tick[at] * _PERIODS // log.span).astype(np.int8)
-    labels = getattr(log, fixed_effect)
-    return None if labels is None else labels[at]
-
-
 class Balance:
-    """Score tests of each window's arm against the metric's mean in windows like it."""
+    """Score tests of each window's arm against the state, beyond what the unit and time explain."""
 
-    def __init__(self, log: Log, assignment: Assignment, metric: Metric) -> None:
+    def __init__(self, log: Log, assignment: Assignment) -> None:
         self._log, self._assignment = log, assignment
-        self._residuals = as_one_series(log, metric)
-        self._residuals -= _means(assignment.arm, self._residuals)[assignment.arm]
 
-    def confounders(self, controlled: tuple[str, ...]) -> tuple[str, ...]:
-        """The fixed effects, beyond those controlled for, that predict both arm and metric."""
-        log, openings = self._log, self._assignment.openings
-        sums = _thinned(np.add.reduceat(self._residuals, openings))
-        at, z_scores = _thinned(openings), {}
-        for name in (each for each in FIXED_EFFECTS if each not in controlled):
-            if (labels := labels_of(log, name, at)) is not None and np.ptp(labels):
-                z_scores[name] = self._z_score(at, _means(labels, sums)[labels], 0 * labels)
-        return tuple(name for name, each in z_scores.items() if each > thresholds.MOST_IMBALANCE_Z)
-
-    def by_state(self, states: np.ndarray) -> tuple[float, float]:
+    def by_state(self) -> tuple[float, float]:
         """Two z-scores: that the state sways the arm, and that it is logged after the arm acted.
 
         An arm drawn by state has nothing to do with the state before that. If it seems to, the
         logged state is the arm's outcome, and only the earlier one can have swayed the draw.
         """
-        at = _thinned(self._decisions())
-        now, before = states[at], states[at - 1]
-        last_arm = self._assignment.arm[at - 1].astype(np.intp)
+        log, assignment, at = self._log, self._assignment, self._decisions()
+        # The stride is odd, so that an alternating schedule shows both its arms.
+        at = at[:: len(at) * len(log.features(at[:0])) // _MOST_ENTRIES | 1]
+        if len(at) < 2:
+            return 0, 0
         # How long an arm has run predicts both a switch and the state, so the tests hold it fixed.
-        assert self._log.age is not None
-        age = (8 * np.log2(1 + self._log.age[at - 1])).astype(np.intp)
-        past = age * self._assignment.num_arms + last_arm
-        # A state predicts by its mean metric, or by its number in case the metric is flat.
-        predictors = _means(states, self._residuals), np.arange(states.max() + 1.0)
+        assert log.age is not None
+        age = (8 * np.log2(1 + log.age[at - 1])).astype(np.intp)
+        past = age * assignment.num_arms + assignment.arm[at - 1]
+        effects, _ = FixedEffects.of(log, at, assignment.cluster[at], np.ones(len(at)))
 
-        def z_score(state: np.ndarray, given: np.ndarray) -> float:
-            return max(self._z_score(at, each[state], given) for each in predictors)
+        def centred(columns: np.ndarray) -> np.ndarray:
+            left = effects.residuals(columns)
+            return left - np.array([_means(past, each)[past] for each in left])
 
-        earlier, limit = z_score(before, past), thresholds.MOST_IMBALANCE_Z
-        late = 0 if earlier > limit else z_score(before, past * len(predictors[1]) + now)
-        return earlier if late > limit else max(earlier, z_score(now, past)), late
+        # Squares show an arm that is drawn at both extremes.
+        now, before = (
+            log.features(each) - log.features(at).mean(1)[:, None] for each in (at, at - 1)
+        )
+        now, before = (centred(np.vstack([each, each**2])) for each in (now, before))
+        beyond = before - before @ now.T @ pseudo_inverse(now @ now.T)[0] @ now
+        beyond[beyond.std(axis=1) < 1e-6 * before.std(axis=1)] = 0
+        arms, cluster = centred(log.indicators(at)), assignment.cluster[at]
+
+        def z_score(predictors: np.ndarray) -> float:
+            worst = 0.0
+            for terms in (arm * each for arm in arms for each in predictors):
+                sums = (
+                    np.bincount(cluster, terms) if assignment.shared or assignment.sticky else terms
+                )
+                # If clusters sum to zero, the small term keeps rounding from passing for evidence.
+                worst = max(
+                    worst, abs(sums.sum()) / (np.sqrt(sums @ sums + 1e-12 * terms @ terms) or 1)
+                )
+            return worst
+
+        earlier, limit = z_score(before), thresholds.MOST_IMBALANCE_Z
+        late = 0 if earlier > limit else z_score(beyond)
+        return earlier if late > limit else max(earlier, z_score(now)), late
 
     def _decisions(self) -> np.ndarray:
         """The steps that follow another and at which the arm could change."""
@@ -204,43 +201,6 @@ class Balance:
             return np.flatnonzero(linked) + 1  # The windows are only runs of one arm.
         return openings[1:][linked[openings[1:] - 1]]
 
-    def _z_score(self, at: np.ndarray, predictor: np.ndarray, given: np.ndarray) -> float:
-        """The greatest z-score of an arm's covariance with the predictor, with `given` fixed."""
-        if not len(at):
-            return 0
-        arm, cluster = self._assignment.arm[at], self._assignment.cluster[at]
-        clustered = self._assignment.shared or self._assignment.sticky
-        centred, worst = predictor - _means(given, predictor)[given], 0.0
-        if not centred.std() > 1e-9 * abs(predictor).max():
-            return 0
-        for each in range(1, self._assignment.num_arms):
-            ran = (arm == each).astype(float)
-            terms = (ran - _means(given, ran)[given]) * centred
-            sums = np.bincount(cluster, terms) if clustered else terms
-            # If clusters sum to zero, the small term keeps rounding from passing for evidence.
-            worst = max(
-                worst, abs(sums.sum()) / (np.sqrt(sums @ sums + 1e-12 * terms @ terms) or 1)
-            )
-        return worst
-
-
-def locked_cycle(log: Log, assignment: Assignment) -> str | None:
-    """A cycle with which the schedule repeats exactly, so that no data tell the two apart."""
-    at = _thinned(assignment.openings)
-    if log.hour is None or log.weekday is None:
-        return None
-    days = log.span * log.clock.step / DAY
-    for name, labels, period in ("day", log.hour[at], 1), ("week", log.weekday[at], 7):
-        means = _means(labels, assignment.arm[at])[labels]
-        if days >= 2 * period and (means == assignment.arm[at]).all():
-            return name
-    return None
-
 
 def _means(labels: np.ndarray, values: np.ndarray) -> np.ndarray:
     return np.bincount(labels, values) / np.maximum(np.bincount(labels), 1)
-
-
-def _thinned(values: np.ndarray) -> np.ndarray:
-    # The stride is odd, so that an alternating schedule shows both its arms.
-    return values[:: len(values) // _MOST_WINDOWS | 1]

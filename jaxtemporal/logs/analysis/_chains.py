@@ -1,8 +1,7 @@
 """From a log to tallies, and from those to the MLE and Differences-in-Q.
 
 The errors do not assume a Markov state. Moves are totalled in batches of consecutive windows, and
-the spread of the batches' influence terms gives the standard error. Permuting the arms within
-batches then gives schedules that had no effect, whose z-scores set the interval's width.
+the spread of the batches' influence terms gives the standard error.
 """
 
 import functools
@@ -19,14 +18,14 @@ from ..._base import ratio
 from ...estimators import MLE, gains, separate_systems, slopes
 from ...inference import Estimate, batch_residuals, influence, thresholds
 from ...markov import DEFAULT_PRIOR, DENSE, Tally, by_state, fit
-from .._bins import Bins, bin_states
+from .._bins import States, bin_states
 from .._log import Log
 from ._assignment import Assignment
-from ._levels import Contrasts, Levels, levels_of
+from ._levels import Levels, levels_of
 
 METHODS = "MLE", "Differences-in-Q"
-# Arms times states. At this size, the fits of all the permutations take about a minute.
-_MOST_CELLS = 1024
+# Arms times states. The influence terms take memory as its square.
+MOST_CELLS = 1024
 
 
 class Moves:
@@ -36,9 +35,9 @@ class Moves:
     fitted alone, on `size` states of which some are padding, and weighted by its moves.
     """
 
-    def __init__(self, log: Log, bins: Bins, least_size: int = 1) -> None:
+    def __init__(self, log: Log, states: States, least_size: int = 1) -> None:
         self._log, self.linked = log, log.linked
-        self.states = states = bin_states(log, bins)
+        self.states = states
         if not (linked := log.linked).any():
             raise ValueError("No two steps are consecutive, so the state shows no moves.")
         count = len(states.labels)
@@ -64,7 +63,7 @@ class Moves:
             one_of_each = np.empty(len(labels), values.dtype)
             one_of_each[numbers] = values
             if (one_of_each[numbers] != values).any():
-                return Moves(self._log, max(len(labels) // 2, 1), self.size)
+                return Moves(self._log, bin_states(self._log, max(len(labels) // 2, 1)), self.size)
         return None
 
     def totals(
@@ -117,10 +116,10 @@ class Chains:
 
     def __init__(self, moves: Moves, assignment: Assignment, series: Sequence[np.ndarray]) -> None:
         arms, clusters = assignment.num_arms, assignment.num_clusters
-        if moves.size > (most := _MOST_CELLS // arms):
+        if moves.size > (most := MOST_CELLS // arms):
             raise ValueError(f"With this many arms the limit is {most} states. Give fewer bins.")
         self.moves, self._arms = moves, arms
-        self._batches = batches = min(clusters, thresholds.LOG_BATCHES)
+        self.batches = batches = min(clusters, thresholds.LOG_BATCHES)
         batch = (np.arange(clusters) * batches // clusters).astype(np.int32)
         group = (batch * arms)[assignment.cluster] + assignment.arm
         # Each series is measured from its first value, so that a large offset costs no digits.
@@ -130,38 +129,27 @@ class Chains:
 
     @property
     def visits(self) -> Float[np.ndarray, "systems A S"]:
-        counts = self._counts.reshape(self._batches, self._arms, -1)
+        counts = self._counts.reshape(self.batches, self._arms, -1)
         return self.moves.dense(counts.sum(axis=0)).sum(axis=-1)
 
-    def estimate(self, shifts: np.ndarray | int = 0) -> tuple[list[Levels], list[Fitted]]:
-        """Each method's levels and each series' fit. In batch b, arm a counts as a + shifts[b]."""
-        batches, arms = self._batches, self._arms
-        labels = np.add.outer(np.broadcast_to(shifts, batches), np.arange(arms)) % arms
-        relabel = np.eye(arms)[:, labels.ravel()]
+    def estimate(self) -> tuple[list[Levels], list[Fitted]]:
+        """Each method's levels, and each series' fit."""
+        batches, arms = self.batches, self._arms
         by_series, fits = [], []
         for origin, sums in zip(self._origins, self._sums, strict=True):
-            tables = self._counts, sums
+            tables = [each.reshape(batches, arms, -1) for each in (self._counts, sums)]
             with jax.enable_x64():
-                found = list(map(_solve, self.moves.tallies(*(relabel @ x for x in tables))))
+                found = list(map(_solve, self.moves.tallies(*(x.sum(axis=0) for x in tables))))
             weights, (values, fitted) = jax.tree.map(lambda *each: np.stack(each), *found)
             values = np.tensordot(self.moves.weights, values, 1)
-            # Weigh each batch's moves as if they were on every arm, then keep their own.
-            by_edge = map(self.moves.by_edge, weights)
-            terms = sum(table @ each for table, each in zip(tables, by_edge, strict=True))
-            own = np.reshape(terms, (batches * arms, -1, arms)) * relabel.T[:, None]
-            totals = own.reshape(batches, arms, *values.shape, arms).sum(axis=(1, 4))
+            totals = np.zeros((batches, values.size))
+            for table, each in zip(tables, map(self.moves.by_edge, weights), strict=True):
+                totals += np.tensordot(table, each.reshape(len(each), -1, arms), ([2, 1], [0, 2]))
+            totals = totals.reshape(batches, *values.shape)
             residuals, _ = batch_residuals(totals, np.ones((batches, 1, 1)))
             by_series.append(map(Levels, origin + values, np.moveaxis(residuals, 0, -1)))
             fits.append(Fitted(*fitted))
         return list(map(levels_of, zip(*by_series, strict=True))), fits
-
-    def permuted_z_scores(self) -> Float[np.ndarray, "methods permutations 2 treatments"]:
-        """The permutations are fixed. The log's own schedule is what makes them random."""
-        # NumPy promises never to change this generator's stream.
-        random = np.random.RandomState(0)
-        patterns = random.randint(self._arms, size=(thresholds.PERMUTATIONS, self._batches))
-        permuted = [self.estimate(shifts)[0] for shifts in patterns]
-        return np.swapaxes([[Contrasts.of(x).z_scores for x in each] for each in permuted], 0, 1)
 
 
 @jit_solver
@@ -186,20 +174,13 @@ def _solve(tally: Tally) -> tuple[tuple[Array, Array], tuple[Array, tuple]]:
 
 
 def mle_stretch(moves: Moves, assignment: Assignment, series: np.ndarray) -> np.ndarray:
-    """By what factor the MLE's skew lengthens each treatment's interval, below and above.
-
-    Permutations have no effect, and so cannot show how the error grows with one. The side on which
-    it does is lengthened, and the other is left to them.
-    """
+    """By what factor the MLE's skew lengthens each treatment's interval, below and above."""
     totals = moves.totals(assignment.arm, assignment.num_arms, series, series**2)
     with jax.enable_x64():
         found = [_reach(tally) for tally in moves.tallies(*totals)]
     *sides, usual = np.linalg.norm(moves.weights[:, None, None] * np.array(found), axis=0)
     with np.errstate(divide="ignore", invalid="ignore"):
-        stretch = np.nan_to_num(np.array(sides) / usual, nan=1)
-    # A shortfall on one side costs as much coverage as half of it on both.
-    longer = (stretch > stretch[::-1]) & (stretch > thresholds.MOST_WIDENING_IGNORED**2)
-    return np.where(longer, stretch, 1)
+        return np.nan_to_num(np.array(sides) / usual, nan=1).clip(1)
 
 
 @jit_solver

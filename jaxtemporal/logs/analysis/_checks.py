@@ -18,11 +18,12 @@ from ...markov import Model
 from ...optimal import occupancy
 from .._log import Log
 from ._assignment import Assignment, Balance
-from ._chains import Chains, Moves
-from ._levels import Levels, Metric, series_of
+from ._chains import Chains, Fitted, Moves
+from ._levels import Levels
 
 # The Markov check works through a log in pieces of this length, to bound its memory.
 _MOVES_AT_ONCE = 2**18
+MARKOV, TIMING = "Markov", "timing"
 _PASTS = "outcomes", "arms"
 _FINER_STATES = "More bins or state columns may mend that."
 
@@ -32,13 +33,12 @@ class Claim(enum.Enum):
 
     FIT = "the fitted chains describe the system"
     IDENTIFICATION = "the log shows each arm's long run"
-    NO_CONFOUNDING = "the difference in means compares like with like"
-    NO_CARRYOVER = "the difference in means is the long-run effect"
+    NO_CONFOUNDING = "the arms were drawn with no regard to the state"
 
     @property
     def of_mle(self) -> bool:
-        """Whether the MLE rests on this claim. Otherwise the difference in means does."""
-        return self in (Claim.FIT, Claim.IDENTIFICATION)
+        """Whether the MLE rests on this claim. Otherwise the other methods do."""
+        return self is not Claim.NO_CONFOUNDING
 
 
 class Check(NamedTuple):
@@ -73,61 +73,49 @@ class Check(NamedTuple):
 
 
 class Diagnosis(NamedTuple):
-    """The checks on a metric's estimates, and the figures behind them."""
+    """The checks on a metric's MLE, and the figures behind them."""
 
     checks: list[Check]
+    states: tuple[str, ...]
     visits: Float[np.ndarray, "A S"]
     fitted_shares: Float[np.ndarray, " S"]
     observed_shares: Float[np.ndarray, " S"]
-    permuted: Float[np.ndarray, "methods permutations 2 treatments"]
+
+
+def check_assignment(log: Log, assignment: Assignment) -> tuple[Check, Check]:
+    """Whether the arms ignore the state, and whether it is logged before they act."""
+    (swayed, late), limit = Balance(log, assignment).by_state(), thresholds.MOST_IMBALANCE_Z
+    finding = f"the arm {'depends on' if swayed > limit else 'ignores'} the state"
+    remedy = "If the arms were in fact drawn by coins that could not see it, say randomised=True."
+    timing = "nothing suggests that the state is logged after the arm has acted"
+    if late > limit:
+        timing = "the state seems to be logged after the arm has acted, so shift it one step later"
+    by_state = Check("assignment", swayed, limit, finding, Claim.NO_CONFOUNDING, remedy)
+    return by_state, Check(TIMING, late, limit, timing)
 
 
 def diagnose(
-    log: Log, assignment: Assignment, metric: Metric, chains: Chains, burn_in: int
+    log: Log,
+    assignment: Assignment,
+    series: Sequence[np.ndarray],
+    chains: Chains,
+    by_mle: Levels,
+    fits: list[Fitted],
 ) -> Diagnosis:
-    """Run every check, and fit the permutations."""
-    (by_mle, *_), fits = chains.estimate()
-    moves, fitted, series = chains.moves, fits[0], series_of(log, metric)
-    swayed, late = Balance(log, assignment, metric).by_state(moves.states.numbers)
+    """Run the checks on a fitted table of states."""
+    moves, fitted = chains.moves, fits[0]
     mixing, visits = _mixing_time(fitted.transitions), moves.by_state(chains.visits)
     shares = moves.by_state(_fitted_shares(fitted.transitions, chains.visits), weighted=True)
     observed = np.bincount(moves.states.numbers) / len(log)
     potentials = [moves.by_state(each.potential) for each in fits]
     checks = [
-        _assignment(swayed),
-        _carryover(log, mixing, burn_in),
-        _timing(late),
         _overlap(log, moves.by_state(fitted.stationary, weighted=True), visits),
         _length(mixing, visits),
         _markov(moves, assignment.arm[moves.linked], series, potentials),
         _state_shares(shares, observed),
         _bins(by_mle, Chains(moves.coarser, assignment, series) if moves.coarser else None),
     ]
-    return Diagnosis(checks, visits, shares, observed, chains.permuted_z_scores())
-
-
-def _assignment(z_score: float) -> Check:
-    limit = thresholds.MOST_IMBALANCE_Z
-    finding = f"the arm {'depends on' if z_score > limit else 'ignores'} the state"
-    return Check("assignment", z_score, limit, finding, Claim.NO_CONFOUNDING)
-
-
-def _timing(z_score: float) -> Check:
-    finding = "nothing suggests that the state is logged after the arm has acted"
-    if z_score > thresholds.MOST_IMBALANCE_Z:
-        finding = "the state seems to be logged after the arm has acted, so shift it one step later"
-    return Check("timing", z_score, thresholds.MOST_IMBALANCE_Z, finding)
-
-
-def _carryover(log: Log, mixing: float, burn_in: int) -> Check:
-    assert log.age is not None and log.window_length is not None
-    steps = np.bincount(log.age)[burn_in:]
-    unsettled = steps @ np.exp(-(burn_in + np.arange(len(steps))) / mixing) / steps.sum()
-    finding = (
-        f"the mixing time is {log.duration(max(round(mixing), 1))} and a window lasts "
-        f"{log.duration(log.window_length)}: {unsettled:.0%} unsettled"
-    )
-    return Check("carryover", unsettled, thresholds.MOST_UNSETTLED, finding, Claim.NO_CARRYOVER)
+    return Diagnosis(checks, moves.states.labels, visits, shares, observed)
 
 
 def _overlap(log: Log, stationary: np.ndarray, visits: np.ndarray) -> Check:
@@ -171,7 +159,7 @@ def _markov(
         f"beyond the state, past {_PASTS[z_scores.max(axis=1).argmax()]} predict outcomes with "
         f"z = {z_scores.max():.1f}, and the limit is {thresholds.MOST_MARKOV_Z}"
     )
-    return Check("Markov", z_scores.max(), thresholds.MOST_MARKOV_Z, finding, remedy=_FINER_STATES)
+    return Check(MARKOV, z_scores.max(), thresholds.MOST_MARKOV_Z, finding, remedy=_FINER_STATES)
 
 
 def _products(

@@ -1,24 +1,25 @@
-"""Each metric's estimates, and the rule that picks one of them as the headline.
+"""One metric's estimates: the long-run effect as the headline, and the others beside it."""
 
-The MLE is the headline if it passes its checks. Otherwise the difference in means is, unless it is
-confounded. The rule never compares estimates, since choosing by them would spoil the interval.
-"""
-
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from .._bins import Bins
+from ...estimators import Estimator, needs_only_tally
+from ...inference import thresholds
+from .._bins import Bins, bin_states, exact_states
 from .._clock import Duration
 from .._log import Log, Names
-from ._assignment import Assignment, Balance, locked_cycle
-from ._chains import METHODS, Chains, Moves, mle_stretch
-from ._checks import Check, Claim, Diagnosis, diagnose
-from ._levels import Interval, Metric, as_one_series, series_of
+from ._assignment import Assignment
+from ._chains import METHODS, MOST_CELLS, Chains, Moves, mle_stretch
+from ._checks import MARKOV, TIMING, Check, Claim, Diagnosis, check_assignment, diagnose
+from ._levels import Interval, Metric, as_one_series, series_of, to_effects
+from ._long_run import Mixture, Posterior
 from ._regression import Adjustments, Regression
+from ._replay import replay
+from ._response import Response
 
-MEANS, STRATIFIED = "difference in means", "stratified difference"
+LONG_RUN, WITHIN = "long-run effect", "effect within windows"
 
 
 class Finding(NamedTuple):
@@ -27,102 +28,175 @@ class Finding(NamedTuple):
     Attributes:
         intervals: by method.
         headline: a method, or None if the effect is not identified.
-        reason: why it is that one.
-        objection: why it is not the MLE, as a sentence with no full stop; or None if it is.
-        diagnosis: None if the log has no state.
+        reason: what the headline rests on, or why there is none.
+        checks: those of the assignment, and of the MLE if there is one.
+        diagnosis: None if there is no MLE.
     """
 
     intervals: dict[str, Interval]
     headline: str | None
     reason: str
-    objection: str | None
+    checks: list[Check]
     diagnosis: Diagnosis | None
 
     @property
-    def checks(self) -> list[Check]:
-        return self.diagnosis.checks if self.diagnosis else []
+    def objection(self) -> str | None:
+        """Why the MLE cannot be trusted, as a sentence with no full stop; or None if it can."""
+        for check in self.checks:
+            if check.bears_on.of_mle and not check.passed:
+                return f"The MLE fails the {check.name} check: {check.finding}"
+        if "MLE" not in self.intervals or self.intervals["MLE"].failed:
+            return "The fitted chains have no single long run"
+        return None
 
 
 class Analyst:
-    """Analyses a log under any schedule of arms. What does not depend on the arms is done once."""
+    """Analyses a log under any schedule of arms. What does not depend on the arms is done once.
 
-    def __init__(self, log: Log, bins: Bins, burn_in: Duration, fixed_effects: Names) -> None:
+    Attributes:
+        adjustments: those of the usual regression.
+        usual: its name.
+        moves: the moves between states, if `bins` asks for them or the state has few values.
+    """
+
+    def __init__(
+        self, log: Log, bins: Bins, burn_in: Duration, fixed_effects: Names, tabulate: bool = False
+    ) -> None:
         self.adjustments = Adjustments.of(log, burn_in, fixed_effects)
+        adjusted = self.adjustments.fixed_effects or log.covariates
+        self.usual = "regression" if adjusted else "difference in means"
         if bins is not None and not log.state:
             raise ValueError("bins needs a state column. Give state=, or leave bins out.")
-        self.moves = Moves(log, bins) if log.state else None
+        self.moves: Moves | None = None
+        if log.state and (tabulate or bins is not None):
+            self.moves = Moves(log, bin_states(log, bins))
+        elif log.state and (states := exact_states(log)) and log.linked.any():
+            moves = Moves(log, states)
+            self.moves = moves if moves.size * len(log.arm_names) <= MOST_CELLS else None
 
     def find(
-        self, log: Log, assignment: Assignment, metrics: dict[Metric, Diagnosis | None]
-    ) -> Iterator[Finding]:
-        """A finding for each metric. One that comes with a diagnosis is not diagnosed again."""
-        burn_in, controlled = self.adjustments
-        regression = Regression(log, assignment, self.adjustments)
-        by_means = [regression.interval(log, metric) for metric in metrics]
-        del regression  # It holds several arrays as long as the log.
-        for (metric, diagnosis), interval in zip(metrics.items(), by_means, strict=True):
-            intervals = {MEANS: interval}
-            if strata := Balance(log, assignment, metric).confounders(controlled):
-                stratified = Regression(log, assignment, Adjustments(burn_in, controlled + strata))
-                intervals[STRATIFIED] = stratified.interval(log, metric)
-            if self.moves is not None:
-                chains = Chains(self.moves, assignment, series_of(log, metric))
-                diagnosis = diagnosis or diagnose(log, assignment, metric, chains, burn_in)
-                stretch = mle_stretch(self.moves, assignment, as_one_series(log, metric))
-                fits = zip(METHODS, chains.estimate()[0], diagnosis.permuted, strict=True)
-                for name, levels, permuted in fits:
-                    sides = stretch if name == "MLE" else np.ones_like(stretch)
-                    intervals[name] = Interval.by_permutation(levels, permuted, sides)
-            yield _choose(intervals, diagnosis, strata, locked_cycle(log, assignment))
+        self,
+        log: Log,
+        assignment: Assignment,
+        metric: Metric,
+        randomised: bool = False,
+        estimators: Sequence[Estimator] = (),
+    ) -> Finding:
+        usual, shares, squared_shares = self._regress(log, assignment, metric)
+        checks = []
+        if log.state and (self.moves or not randomised):
+            checks = list(check_assignment(log, assignment))[randomised:]
+        swayed = [each for each in checks if not (each.bears_on.of_mle or each.passed)]
+        intervals = {self.usual: usual.as_failed() if swayed else usual}
+        # Only the MLE stands if the arms were drawn by the state, so then the state is binned.
+        moves = self.moves or (Moves(log, bin_states(log)) if swayed else None)
+        diagnosis, mle, trust = None, usual, 0.0
+        if moves is not None:
+            diagnosis, fitted = _fit_table(log, assignment, metric, moves, squared_shares)
+            checks, mle = checks + diagnosis.checks, fitted[0]
+            sound = all(each.passed for each in checks if each.bears_on.of_mle)
+            for name, each in zip(METHODS, fitted, strict=True):
+                intervals[name] = each if sound and _is_bounded(each) else each.as_failed()
+            trust = _trust(checks) * _is_bounded(mle) * (moves.coarser is None)
+        failed = "MLE" in intervals and intervals["MLE"].failed
+        for estimator in estimators:
+            figures = replay(estimator, log, assignment, metric, moves)
+            own = usual.with_effects(figures, _control(usual, shares, figures[0]), shares)
+            doubted = (failed if needs_only_tally(estimator) else swayed) or np.isnan(figures).any()
+            intervals[repr(estimator)] = own.as_failed() if doubted else own
 
+        found = Finding(intervals, None, "", checks, diagnosis)
+        if swayed and failed:
+            reason = (
+                f"The effect is not identified: {swayed[0].finding}, so only the MLE could give "
+                f"it. {found.objection}. {swayed[0].remedy}"
+            )
+            return found._replace(reason=reason)
+        if swayed:
+            intervals[LONG_RUN] = mle
+            reason = "The arm depends on the state, so this is the MLE, which passes its checks."
+            return found._replace(headline=LONG_RUN, reason=reason)
 
-def _choose(
-    intervals: dict[str, Interval],
-    diagnosis: Diagnosis | None,
-    strata: tuple[str, ...],
-    cycle: str | None,
-) -> Finding:
-    """`strata` are the fixed effects that predict the arm. The schedule repeats every `cycle`."""
-    failed = [check for check in diagnosis.checks if not check.passed] if diagnosis else []
-    objection, remedy = _against_mle(intervals.get("MLE"), failed)
-    if objection is None:
-        reason = "The MLE passes its checks, and it has no bias from carryover."
-        return Finding(intervals, "MLE", reason, None, diagnosis)
-    method, reasons = STRATIFIED if strata else MEANS, [f"{objection}. {remedy}".strip()]
-    doubts = {check.bears_on: check.finding for check in failed}
-    if why := doubts.get(Claim.NO_CONFOUNDING):
-        reason = f"{reasons[0]} {why[0].upper()}{why[1:]}, so the {MEANS} is confounded too."
-        return Finding(intervals, None, reason, objection, diagnosis)
-    if strata:
-        reasons.append(
-            f"The arms' chances vary with the {' and the '.join(strata)}, which confounds "
-            f"the {MEANS}, so the headline controls for that."
+        response, matrix = Response.of(log, assignment, metric), to_effects(log, metric)
+        posterior = Posterior.of(response, bool(log.state)).map(lambda each: each.through(matrix))
+        control, weight = _control(usual, shares, posterior.likely.mean), trust * posterior.moved
+        if weight:
+            table = Mixture.around(mle.estimate, mle.lower, mle.upper)
+            if log.covariates:  # The MLE cannot use them, and may be far the noisier for it.
+                weight *= min((posterior.cautious.deviation / table.deviation).min() ** 2, 1)
+            posterior = posterior.map(lambda each: each.beside(table, weight))
+            control += weight * (mle.control[0] - control)
+        headline = LONG_RUN if len(response.memories) else WITHIN
+        intervals[headline] = usual.with_effects(
+            posterior.figures(response), control, (1 - weight) * shares
         )
-    if cycle:
-        reasons.append(
-            f"Beware: the schedule repeats every {cycle}, so anything else that does will pass for "
-            "an effect. The interval does not allow for that."
-        )
-    elif Claim.NO_CARRYOVER in doubts:
-        reasons.append(
-            f"The {method} is valid for the effect within these windows, and as a test of no "
-            "effect. Carryover may put the long-run effect outside its interval."
-        )
-    elif diagnosis:
-        reasons.append(f"The {method} assumes less, and windows are long enough for it.")
-    return Finding(intervals, method, " ".join(reasons), objection, diagnosis)
+        return found._replace(headline=headline, reason=_reason(log, response, checks, weight))
+
+    def _regress(
+        self, log: Log, assignment: Assignment, metric: Metric
+    ) -> tuple[Interval, np.ndarray, np.ndarray]:
+        """The usual interval, the treatments' shares, and the arms' clusters' squared shares."""
+        above, *below = series_of(log, metric)
+        if below and not np.bincount(assignment.arm, below[0]).all():
+            raise ValueError(f"The denominator of {str(metric)!r} sums to zero on one arm.")
+        regression = Regression(log, assignment, self.adjustments, below[0] if below else None)
+        return regression.interval(above), regression.shares[1:], regression.squared_shares
 
 
-def _against_mle(mle: Interval | None, failed: list[Check]) -> tuple[str | None, str]:
-    """The first objection to the MLE, if there is one, and its remedy."""
-    unidentified = "The long-run effect is not identified from the states"
-    if mle is None:
-        return "With no state column, carryover between windows is neither measured nor removed", ""
-    for check in failed:
-        if check.bears_on is Claim.IDENTIFICATION:
-            return f"{unidentified}: {check.finding}", check.remedy
-        if check.bears_on is Claim.FIT:
-            return f"The MLE fails the {check.name} check: {check.finding}", check.remedy
-    if not np.isfinite(mle.margins[0]).all():
-        return f"{unidentified}: the fitted chains have no single long run", ""
-    return None, ""
+def _fit_table(
+    log: Log, assignment: Assignment, metric: Metric, moves: Moves, squared_shares: np.ndarray
+) -> tuple[Diagnosis, list[Interval]]:
+    """The checks on the MLE, and its interval and that of Differences-in-Q."""
+    chains = Chains(moves, assignment, series := series_of(log, metric))
+    levels, fits = chains.estimate()
+    stretches = mle_stretch(moves, assignment, as_one_series(log, metric)), None
+    intervals = [
+        Interval.by_student(each, chains.batches, squared_shares, stretch)
+        for each, stretch in zip(levels, stretches, strict=True)
+    ]
+    return diagnose(log, assignment, series, chains, levels[0], fits), intervals
+
+
+def _is_bounded(interval: Interval) -> bool:
+    return bool(np.isfinite([interval.lower, interval.upper]).all())
+
+
+def _trust(checks: list[Check]) -> float:
+    """The probability that the table of states describes the system."""
+    (z_score,) = (each.statistic for each in checks if each.name == MARKOV)
+    others = (
+        each for each in checks if each.name != MARKOV and each.bears_on is not Claim.NO_CONFOUNDING
+    )
+    if not (z_score < 2 * thresholds.MOST_MARKOV_Z and all(each.passed for each in others)):
+        return 0
+    return 1 / (1 + np.exp((z_score**2 - thresholds.MOST_MARKOV_Z**2) / 2))
+
+
+def _control(usual: Interval, shares: np.ndarray, effects: np.ndarray) -> float:
+    """The control's level, given that the log's mean is that plus the treatments' shares."""
+    return usual.control[0] + shares @ (usual.estimate - effects)
+
+
+def _reason(log: Log, response: Response, checks: list[Check], mle_weight: float) -> str:
+    if not len(response.memories):
+        reason = (
+            "There are too few windows to learn any carryover. This interval is for the effect "
+            "within such windows, and the long-run effect may lie outside it."
+        )
+    elif log.state:
+        reason = (
+            "It credits each arm with the state that it leaves behind, and its interval allows "
+        )
+        reason += "for carryover that the state misses."
+    else:
+        reason = "With no state column, carryover is judged from the metric's own past and the "
+        reason += "earlier arms. A state would narrow the interval."
+    if mle_weight > 1 / 2:
+        reason += f" The state looks Markov, so the MLE has {mle_weight:.0%} of the weight."
+    reason += "".join(f" But {x.finding}." for x in checks if x.name == TIMING and not x.passed)
+    if response.warning:
+        reason += (
+            f" Beware: {response.warning}, so anything else that does will pass for an effect. The "
+            "interval does not allow for that."
+        )
+    return reason

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from ...inference import cluster_test, permutation_test, thresholds
-from .._log import Log, as_names
+from ...inference import cluster_test, t_quantile, thresholds
+from .._log import ROWS_WITH_VALUE, Log, as_names
 
 
 class Ratio(NamedTuple):
@@ -106,17 +106,17 @@ def as_metrics(metric: Metric | Sequence[Metric]) -> list[Metric]:
     return metrics
 
 
-def columns_of(*metrics: Metric) -> list[str]:
-    parts = (each if isinstance(each, Ratio) else (each,) for each in metrics)
-    return [name for names in parts for name in names if name is not None]
+def columns_of(metric: Metric) -> Sequence[str | None]:
+    return metric if isinstance(metric, Ratio) else (metric,)
 
 
 def series_of(log: Log, metric: Metric) -> list[np.ndarray]:
     """The metric at each step, or its numerator and denominator."""
     if not isinstance(metric, Ratio):
         return [log.metrics[metric]]
-    rows = np.ones(len(log)) if log.events is None else log.events.astype(float)
-    below = rows if metric.denominator is None else log.metrics[metric.denominator]
+    below = log.metrics.get(ROWS_WITH_VALUE if metric.denominator is None else metric.denominator)
+    if below is None:
+        below = np.ones(len(log)) if log.events is None else log.events.astype(float)
     return [log.metrics[metric.numerator], below]
 
 
@@ -130,42 +130,71 @@ def as_one_series(log: Log, metric: Metric) -> np.ndarray:
     return (above - above.sum() / below[0].sum() * below[0]) / below[0].mean()
 
 
+def to_effects(log: Log, metric: Metric) -> Float[np.ndarray, "treatments treatments"]:
+    """The matrix that turns effects on `as_one_series` into effects on the metric."""
+    assert log.arm is not None
+    if not isinstance(metric, Ratio):
+        return np.eye(len(log.arm_names) - 1)
+    below, steps = series_of(log, metric)[1], np.bincount(log.arm)
+    scales = below.mean() * steps / np.bincount(log.arm, below)
+    return np.diag(scales[1:]) - np.outer(scales[1:] - scales[0], steps[1:] / len(log))
+
+
 def levels_of(by_series: Iterable[Levels]) -> Levels:
     """A metric's levels, given those of its one or two series."""
     return functools.reduce(Levels.over, by_series)
 
 
 class Interval(NamedTuple):
-    """One method's effects (row 0) and lifts (row 1), each give or take its margin.
+    """One method's figures for each treatment. The first nine are the columns of the table."""
 
-    A skewed interval reaches `stretch` margins below the estimate, and above it.
-    """
-
-    control: float
-    contrasts: Contrasts
-    margins: Float[np.ndarray, "2 treatments"]
-    p_values: Float[np.ndarray, " treatments"]
-    stretch: Float[np.ndarray, "2 #treatments"] = np.ones((2, 1))
-
-    @property
-    def ends(self) -> Float[np.ndarray, "2 2 treatments"]:
-        """The lower ends of the effects and lifts, and then the upper ones."""
-        below, above = self.stretch[:, None] * self.margins
-        return np.stack([self.contrasts.estimates - below, self.contrasts.estimates + above])
+    estimate: np.ndarray
+    standard_error: np.ndarray
+    lower: np.ndarray
+    upper: np.ndarray
+    p_value: np.ndarray
+    control: np.ndarray
+    lift: np.ndarray
+    lift_lower: np.ndarray
+    lift_upper: np.ndarray
+    control_error: float
+    failed: bool = False
 
     @staticmethod
-    def by_student(levels: Levels, clusters: int, squared_shares: np.ndarray) -> "Interval":
-        found, variances = Contrasts.of(levels), levels.errors**2
-        quantiles, p_values = cluster_test(found.z_scores[0], variances, squared_shares, clusters)
-        return Interval(levels.values[0], found, quantiles * found.errors, p_values)
-
-    @staticmethod
-    def by_permutation(levels: Levels, permuted: np.ndarray, stretch: np.ndarray) -> "Interval":
-        found = Contrasts.of(levels)
+    def by_student(
+        levels: Levels, clusters: int, squared_shares: np.ndarray, stretch: np.ndarray | None = None
+    ) -> "Interval":
+        """A skewed interval reaches `stretch` times as far below the estimate, and above it."""
+        (effects, lifts), errors = found = Contrasts.of(levels)
+        below, above = np.ones(2) if stretch is None else stretch
         # The side that faces zero scales the test, so that the p-value agrees with the interval.
-        z_scores = found.z_scores / np.where(found.estimates > 0, *stretch)
-        quantiles, p_values = permutation_test(z_scores, permuted)
-        with np.errstate(invalid="ignore"):
-            margins = quantiles * found.errors
-        p_values = np.where(np.isnan(found.estimates), np.nan, p_values)[0]
-        return Interval(levels.values[0], found, margins, p_values, stretch)
+        z_scores = found.z_scores[0] / np.where(effects > 0, below, above)
+        quantiles, p_values = cluster_test(z_scores, levels.errors**2, squared_shares, clusters)
+        lower, upper = (found.estimates + side * quantiles * errors for side in (-below, above))
+        control = np.full_like(effects, levels.values[0])
+        of_effects = effects, errors[0], lower[0], upper[0], p_values
+        return Interval(*of_effects, control, lifts, lower[1], upper[1], levels.errors[0])
+
+    def with_effects(self, effects: np.ndarray, control: float, shares: np.ndarray) -> "Interval":
+        """Another method's first five fields and control, with the lifts that follow from them.
+
+        The control falls by `shares` of any error in an effect. Its other noise is this method's.
+        """
+        estimate, _, *ends, _ = effects
+        known = np.where(np.isnan(self.lift), np.nan, 1)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            lift = known * estimate / abs(control)
+            levels = (control - shares * (ends - estimate)) * np.sign(control)
+            noise = t_quantile(np.inf) * lift * self.control_error / control
+            below, above = (
+                np.hypot(np.where(levels > 0, ends / levels, np.inf) - lift, noise) * known
+            )
+        lifts = lift, lift - below, lift + above
+        return Interval._make(
+            [*effects, np.full_like(lift, control), *lifts, self.control_error, False]
+        )
+
+    def as_failed(self) -> "Interval":
+        """With nothing that could be taken for a finding."""
+        blank = np.full_like(self.estimate, np.nan)
+        return Interval._make([self.estimate, *[blank] * 8, np.nan, True])

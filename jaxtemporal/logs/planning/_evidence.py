@@ -68,7 +68,7 @@ class Evidence(NamedTuple):
         noise: of a difference in means, for any window.
         fitted: the two arms' chains, if the log has a state.
         states: their labels.
-        objection: why the MLE would not be the headline, or None if it would.
+        objection: why the MLE cannot be trusted, or None if it can.
     """
 
     noise: Noise
@@ -80,14 +80,16 @@ class Evidence(NamedTuple):
     def of(
         log: Log, metric: Metric, bins: Bins, fixed_effects: Names, shared: bool | None, seed: int
     ) -> "Evidence":
-        series, analyst = as_one_series(log, metric), Analyst(log, bins, 0, fixed_effects)
+        series, analyst = as_one_series(log, metric), Analyst(log, bins, 0, fixed_effects, True)
         if not np.ptp(series):
             raise ValueError(f"{str(metric)!r} never changes, so there is no noise to plan for.")
         if log.arm is None:
             trial, assignment = with_fake_arms(np.random.default_rng(seed), _by_step(log), False)
         else:
             trial, assignment = log, Assignment.of(log)
-        residuals = Regression(trial, assignment, analyst.adjustments).fit(series)[1]
+        residuals = Regression(trial, assignment, analyst.adjustments, by_window=False).fit(series)[
+            1
+        ]
         noise = Noise(log, residuals, assignment.shared if shared is None else shared)
         if (moves := analyst.moves) is None:
             return Evidence(noise)
@@ -96,7 +98,7 @@ class Evidence(NamedTuple):
                 "The states fall into groups that never meet, and a plan is for one system. Leave "
                 "the unit out of the state, or plan for each unit alone."
             )
-        (finding,) = analyst.find(trial, assignment, {metric: None})
+        finding = analyst.find(trial, assignment, metric, randomised=True)
         # A history has one arm, whose tally serves for both.
         arm, arms = (np.zeros(len(log), np.int32), 1) if log.arm is None else (log.arm, 2)
         (padded,) = moves.tallies(*moves.totals(arm, arms, series, series**2))

@@ -1,5 +1,5 @@
 """From a frame or a file to a `Log`. Importing this loads Polars."""
 
-from ._read import read_log
+from ._read import read_log, read_logs
 
-__all__ = ["read_log"]
+__all__ = ["read_log", "read_logs"]

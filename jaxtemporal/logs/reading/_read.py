@@ -8,13 +8,15 @@
    still show where the windows lie.
 """
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import polars as pl
 
 from .._clock import HOUR, Duration, parse_duration
-from .._log import UNKNOWN_ARM, Log, Names, as_names, renumber, starts_of
+from .._log import ROWS_WITH_VALUE, UNKNOWN_ARM, Log, Names, as_names, renumber, starts_of
 from ._columns import (
     Column,
     canonical,
@@ -33,27 +35,30 @@ from ._windows import place_windows
 MAX_COVARIATE_LABELS = 100  # each label costs a column of float64
 
 
-def read_log(
+def read_logs(
     source: object,
     *,
     time: str,
     arm: str | None = None,
-    metrics: Sequence[str],
+    metrics: Sequence[Sequence[str | None]],
     state: Names = None,
     covariates: Names = None,
     unit: str | None = None,
     step: Duration | None = None,
     window: Duration | None = None,
     control: object = None,
-) -> Log:
+) -> Iterator[Log]:
     """Read a frame or a file as one entry a step. docs/reading-logs.md has the rules.
+
+    It is parsed once, but each metric gets steps of its own, so that one's missing values cost the
+    others nothing.
 
     Args:
         source: a data frame of any kind that Narwhals takes (pandas, Polars, PyArrow and others),
             or the path of a CSV or Parquet file.
         time: the column of date-times, dates or numbers.
         arm: the column of arms. Without it the log is a history.
-        metrics: the columns of outcomes.
+        metrics: each metric's columns. None after a column counts the rows that have a value.
         state: the columns that describe the system at the start of a step.
         covariates: the columns to adjust for.
         unit: the column that says which region or other system a row belongs to.
@@ -62,8 +67,8 @@ def read_log(
             inferred from the arm's switches.
         control: the control arm, if its name does not show it.
 
-    Returns:
-        The steps, sorted by unit and time, with counts of what was left out.
+    Yields:
+        Each metric's steps, sorted by unit and time, with counts of what was left out.
 
     Raises:
         FileNotFoundError: if there is no such file.
@@ -71,17 +76,18 @@ def read_log(
 
     Examples:
         >>> table = pl.DataFrame({"t": [0, 1, 2, 3, 5], "arm": list("AABBA"), "y": [3, 1, 4, 1, 5]})
-        >>> log = read_log(table, time="t", arm="arm", metrics=["y"], window=2)
+        >>> (log,) = read_logs(table, time="t", arm="arm", metrics=[["y"]], window=2)
         >>> log.window.tolist(), log.linked.tolist(), log.dropped
         ([0, 0, 1, 1, 2], [True, True, True, False, False], {'moves across an outage': 1})
     """
-    metrics, state, covariates = map(as_names, (metrics, state, covariates))
-    names = [name for name in (time, arm, unit, *metrics, *state, *covariates) if name is not None]
+    outcomes = as_names(name for each in metrics for name in each if name is not None)
+    state, covariates = as_names(state), as_names(covariates)
+    names = [name for name in (time, arm, unit, *outcomes, *state, *covariates) if name is not None]
     try:
         table = open_table(source, [*names, window] if isinstance(window, str) else names)
         _check_names(table, names, time, arm, state)
         label = _window_column(table, window)
-        rows = _read_rows(table, time, unit, metrics)
+        rows = _read_rows(table, time, unit, outcomes)
         arm_names: tuple[str, ...] = ()
         if arm is not None:
             rows["arm"], arm_names = read_arms(table.column(arm), control)
@@ -97,6 +103,42 @@ def read_log(
         ) from error
     _drop_unplaced(rows)
     sort_rows(rows)
+    for place, columns in enumerate(metrics, 1):
+        own = _for_metric(rows, columns, events=step is not None)
+        if place == len(metrics):
+            rows.columns.clear()  # So that a large log is never held twice.
+        yield _as_log(own, step, window, arm_names, labels)
+
+
+def read_log(source: object, *, metrics: Sequence[str | None], **options: Any) -> Log:
+    """The same for one metric's columns."""
+    (log,) = read_logs(source, metrics=[metrics], **options)
+    return log
+
+
+def _for_metric(rows: Rows, columns: Sequence[str | None], events: bool) -> Rows:
+    """The rows without the other metrics. No array is copied, and none is changed later."""
+    kept = {
+        key: each for key, each in rows.columns.items() if key[0] != "metric" or key[1] in columns
+    }
+    own = dataclasses.replace(rows, columns=kept, dropped={**rows.dropped}, notes=[*rows.notes])
+    if (
+        events
+        and None in columns
+        and (missing := is_missing(own[key := ("metric", str(columns[0]))])).any()
+    ):
+        own.count_dropped(f"rows with no value of {key[1]!r}", missing.sum())
+        own[key], own["metric", ROWS_WITH_VALUE] = np.where(missing, 0, own[key]), 1.0 - missing
+    return own
+
+
+def _as_log(
+    rows: Rows,
+    step: Duration | None,
+    window: Duration | None,
+    arm_names: tuple[str, ...],
+    labels: dict[str, tuple[str, ...] | None],
+) -> Log:
     make_steps(rows, step)
     window_length = place_windows(rows, window)
     _add_calendar(rows)
