@@ -132,7 +132,7 @@ MOST_IMBALANCE_Z = 4.5
 
 # --- The long-run effect in a log ---
 #
-# Times are in windows. The priors are empirical; scripts/study_logs.py has systems to try them on.
+# Times are in windows. The priors are empirical; scripts/study_carryover.py tries them.
 
 # A fixed effect of time is fitted if that takes no more than this share of the draws of arms.
 MOST_EFFECT_COST = 1 / 4
