@@ -30,6 +30,7 @@ key, dense, sparse = jax.random.key(0), jt.models.queue(5), jt.models.daily_queu
 for function, model in [
     (lambda model: jt.simulate(key, model, Online()), dense),
     (lambda model: jt.simulate(key, model, OptimalSwitchback(3), HorvitzThompson(3)), dense),
+    (lambda model: jt.simulate(key, model, Bernoulli(), LSTD()), dense),
     (lambda model: jt.simulate(key, model, Oracle(), DifferencesInQ()), sparse),
     (lambda city: jt.simulate(key, city, Switchback(9), SampleAverage()), jt.models.ride_hailing()),
     (jax.grad(lambda model: jt.optimal_design(model).kappa[0, 0]), dense),

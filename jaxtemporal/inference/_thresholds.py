@@ -169,7 +169,7 @@ class Prior(NamedTuple):
 # For the estimate: those of the plain metric, and of the corrected one.
 LIKELY_PRIORS = Prior({0: 50, 0.2: 1, 1: 0.03}), Prior({0: 2, 0.2: 1, 1: 0.03})
 # For the interval: with a state, and with none.
-CAUTIOUS_PRIORS = Prior({0.2: 1, 1: 0.03}), Prior({0.2: 1, 1: 1}, 0.4)
+CAUTIOUS_PRIORS = Prior({0.25: 1, 1: 0.1}), Prior({0.2: 1, 1: 1}, 0.4)
 # The log shows quick carryover far better than slow, so each longer memory is this much likelier.
 SLOWER_ODDS = 1.2
 # The prior odds that the arms leave the state alone. If they do not, the z-score of their effect
