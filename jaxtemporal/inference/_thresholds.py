@@ -134,8 +134,14 @@ MOST_IMBALANCE_Z = 4.5
 #
 # Times are in windows. The priors are empirical; scripts/study_carryover.py tries them.
 
-# A fixed effect of time is fitted if that takes no more than this share of the draws of arms.
+# A fixed effect is always fitted if that takes no more than this share of the draws of arms. Units
+# and hours are worth more, since they differ most, and the week's hours less.
 MOST_EFFECT_COST = 1 / 4
+MOST_EFFECT_COSTS = {"unit": 1 / 2, "hour": 1 / 2, "hour of the week": 1 / 20}
+# It may take up to this share if the arms vary with it, by this z-score. A false alarm costs only
+# precision, since the test never looks at the metric.
+MOST_NEEDED_COST = 0.55
+NEEDED_Z = 2.5
 # Features, and the covariates' past, are fitted only while each has this many draws.
 DRAWS_A_COEFFICIENT = 10
 # With fewer draws for each treatment, carryover is not looked for.

@@ -108,12 +108,45 @@ def test_too_few_windows_say_what_the_interval_is_for():
     assert result.method == "effect within windows" and "may lie outside" in result.reason
 
 
-def test_treatment_mostly_in_the_evening_is_no_effect():
-    random, time = np.random.default_rng(0), pd.date_range("2026-03-02", periods=1344, freq="h")
-    evening = time.hour > 16
-    arm, y = random.random(1344) < 0.15 + 0.7 * evening, 5 * evening + random.normal(size=1344)
-    result = jt.analyze(pd.DataFrame({"time": time, "arm": arm, "y": y}), **COLUMNS)
-    assert result.table()[0]["lower"] > 2 and abs(result.estimate) < 3 * result.standard_error < 1
+@pytest.mark.parametrize(
+    ("days", "units", "favoured"),
+    [
+        (3, 5, lambda time: time.hour > 15),
+        (28, 1, lambda time: (time.hour > 15) & (time.day_of_week > 3)),
+        (17, 1, lambda time: time > "2026-03-09 07:00"),
+    ],
+)
+def test_treatment_at_the_times_when_the_metric_is_high_is_no_effect(days, units, favoured):
+    random, time = (
+        np.random.default_rng(0),
+        pd.date_range("2026-03-02", periods=24 * days, freq="h"),
+    )
+    high, errors = np.tile(favoured(time), units), []
+    for _ in range(30):
+        arm, y = (
+            random.random(len(high)) < 0.2 + 0.6 * high,
+            3 * high + random.normal(size=len(high)),
+        )
+        columns = {"time": np.tile(time, units), "unit": np.arange(units).repeat(len(time))}
+        table = pd.DataFrame(columns | {"arm": arm, "y": y})
+        errors.append(jt.analyze(table, unit="unit", window="1h", **COLUMNS).estimate)
+    assert abs(np.mean(errors)) < 3.5 * stats.sem(errors) < 0.3
+
+
+def test_a_large_unit_that_is_seldom_treated_counts_in_full():
+    random, (unit, time) = np.random.default_rng(0), np.indices((4, 20_000)).reshape(2, -1)
+    arm = random.random(len(unit)) < np.where(unit, 0.5, 0.1)
+    y = np.where(unit, 1, 9) * arm + random.normal(size=len(unit))
+    table = pd.DataFrame({"time": time, "unit": unit, "arm": arm, "y": y})
+    assert_allclose(jt.analyze(table, unit="unit", window=1, **COLUMNS).estimate, 3, rtol=0.05)
+
+
+def test_units_that_keep_one_arm_show_no_carryover(monkeypatch):
+    monkeypatch.setattr(_response, "_PIECE_ENTRIES", 2**9)
+    table = fatigue(0, units=40, steps=96).assign(arm=lambda t: t.unit // 20)
+    result = analyze(table.assign(y=table.y + np.sin(table.unit)), covariates=None, state=None)
+    assert result.method == "effect within windows"
+    assert result.lower < result.table()[0]["estimate"] < result.upper < 1
 
 
 def test_thousands_of_units_with_their_own_probabilities():

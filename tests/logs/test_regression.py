@@ -88,7 +88,8 @@ def test_a_covariate_of_each_row_does_for_a_ratio_what_it_does_on_the_rows():
     ours = jt.analyze(events, step="10min", covariates="x", **COLUMNS | {"metric": jt.Ratio("y")})
     theirs = clustered("y ~ arm + x", events)
     assert_allclose(usual(ours, "standard_error"), theirs.bse.arm, rtol=0.03)
-    assert abs(ours.estimate - 0.1) < 3 * ours.standard_error < 6 * theirs.bse.arm
+    without = jt.analyze(events, step="10min", **COLUMNS | {"metric": jt.Ratio("y")})
+    assert abs(ours.estimate - 0.1) < 3 * ours.standard_error < 1.5 * without.standard_error
 
 
 def test_a_metric_is_the_same_alone_and_beside_one_with_missing_values():

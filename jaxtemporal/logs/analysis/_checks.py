@@ -86,7 +86,10 @@ def check_assignment(log: Log, assignment: Assignment) -> tuple[Check, Check]:
     """Whether the arms ignore the state, and whether it is logged before they act."""
     (swayed, late), limit = Balance(log, assignment).by_state(), thresholds.MOST_IMBALANCE_Z
     finding = f"the arm {'depends on' if swayed > limit else 'ignores'} the state"
-    remedy = "If the arms were in fact drawn by coins that could not see it, say randomised=True."
+    remedy = (
+        "If the state is measured after the arm has acted, shift it one step later. If the arms "
+        "were drawn by coins that could not see it, say randomised=True."
+    )
     timing = "nothing suggests that the state is logged after the arm has acted"
     if late > limit:
         timing = "the state seems to be logged after the arm has acted, so shift it one step later"

@@ -13,11 +13,11 @@ from .._log import Log, Names
 from ._assignment import Assignment
 from ._chains import METHODS, MOST_CELLS, Chains, Moves, mle_stretch
 from ._checks import MARKOV, TIMING, Check, Claim, Diagnosis, check_assignment, diagnose
-from ._levels import Interval, Metric, as_one_series, series_of, to_effects
+from ._levels import Interval, Metric, as_one_series, series_of
 from ._long_run import Mixture, Posterior
 from ._regression import Adjustments, Regression
 from ._replay import replay
-from ._response import Response
+from ._response import Response, to_effects
 
 LONG_RUN, WITHIN = "long-run effect", "effect within windows"
 
@@ -98,6 +98,8 @@ class Analyst:
             for name, each in zip(METHODS, fitted, strict=True):
                 intervals[name] = each if sound and _is_bounded(each) else each.as_failed()
             trust = _trust(checks) * _is_bounded(mle) * (moves.coarser is None)
+        else:
+            checks = [each for each in checks if not (each.bears_on.of_mle and each.passed)]
         failed = "MLE" in intervals and intervals["MLE"].failed
         for estimator in estimators:
             figures = replay(estimator, log, assignment, metric, moves)
@@ -117,7 +119,7 @@ class Analyst:
             reason = "The arm depends on the state, so this is the MLE, which passes its checks."
             return found._replace(headline=LONG_RUN, reason=reason)
 
-        response, matrix = Response.of(log, assignment, metric), to_effects(log, metric)
+        response, matrix = Response.of(log, assignment, metric), to_effects(log, assignment, metric)
         posterior = Posterior.of(response, bool(log.state)).map(lambda each: each.through(matrix))
         control, weight = _control(usual, shares, posterior.likely.mean), trust * posterior.moved
         if weight:
@@ -180,8 +182,9 @@ def _control(usual: Interval, shares: np.ndarray, effects: np.ndarray) -> float:
 def _reason(log: Log, response: Response, checks: list[Check], mle_weight: float) -> str:
     if not len(response.memories):
         reason = (
-            "There are too few windows to learn any carryover. This interval is for the effect "
-            "within such windows, and the long-run effect may lie outside it."
+            "There are too few windows, in all or in each unit, to learn any carryover. This "
+            "interval is for the effect within such windows, and the long-run effect may lie "
+            "outside it."
         )
     elif log.state:
         reason = (

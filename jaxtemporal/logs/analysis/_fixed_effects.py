@@ -1,8 +1,9 @@
 """What the unit and the time explain, taken out of any column by least squares.
 
 It is always taken out, since the arms' probabilities may have varied with either. The effects are
-each unit's hour of the day, the weekday, a few periods and a trend, as far as the log has the
-windows for them.
+the unit, the hour, the weekday, a few periods and a trend; each unit's hours and each weekday's;
+and the stages of a ramp. One that would use up many draws of arms is left out, unless the arms vary
+with it.
 """
 
 from typing import NamedTuple
@@ -18,11 +19,18 @@ _ROUNDING = 1e-18
 # What is given up, in turn, if it determines the arm; and the warning that goes with that.
 _RETREATS = {
     "unit's hour": "each unit's schedule repeats every day",
+    "hour of the week": "the schedule repeats every week",
     "hour": "the schedule repeats every day",
     "weekday": "the schedule repeats every week",
+    "stage": "the arm follows the calendar",
     "period": "the arm follows the calendar",
     "unit": "each unit keeps one arm",
 }
+
+
+_IMPLIED = {"unit's hour": ("unit", "hour"), "hour of the week": ("hour", "weekday")}
+# The stages of a ramp are placed to within this share of the log.
+_TIMES = 1024
 
 
 class Labels(NamedTuple):
@@ -77,38 +85,71 @@ class FixedEffects:
         draws = np.count_nonzero(np.bincount(cluster))
         # Periods must be long beside the state's memory, or taking them out would shorten it.
         periods = round(np.cbrt(draws))
-        codes = {"unit": unit, "period": (time * periods).astype(np.int32)}
+        arms, moment = log.indicators(at), (time * _TIMES).astype(np.intp)
+        stages = _stages(moment, arms, len(at) / draws)
+        codes = {"unit": unit, "period": (time * periods).astype(np.int32), "stage": stages[moment]}
         if log.hour is not None and log.weekday is not None:
-            hour = log.hour[at]
-            codes = {"unit's hour": unit * 24 + hour, **codes}
-            codes |= {"hour": hour, "weekday": log.weekday[at]}
-        effects = {name: _labels(each, cluster) for name, each in codes.items()}
-        # The trend comes with the periods, and costs one draw more.
-        effects["period"] = Labels(effects["period"].codes, effects["period"].cost + 1 / draws)
-        most = dict.fromkeys(effects, thresholds.MOST_EFFECT_COST) | {"unit": 1 / 2}
-        effects = {name: each for name, each in effects.items() if each.cost <= most[name]}
-        arms, warning = log.indicators(at), None
+            hour, weekday = log.hour[at], log.weekday[at].astype(np.int16)
+            codes = {"unit's hour": unit * 24 + hour, **codes, "hour": hour, "weekday": weekday}
+            codes["hour of the week"] = weekday * 24 + hour
+        effects, warning = {}, None
+        for name, each in codes.items():
+            if name == "stage" and not each.any():
+                continue
+            # The trend comes with the periods, and costs one draw more.
+            labels, z_score = _labels(each, cluster, log.arm[at], (name == "period") / draws)
+            most = thresholds.MOST_EFFECT_COSTS.get(name, thresholds.MOST_EFFECT_COST)
+            if labels.cost <= (
+                thresholds.MOST_NEEDED_COST if z_score > thresholds.NEEDED_Z else most
+            ):
+                effects[name] = labels
         retreats = [name for name in _RETREATS if name in effects]
         while True:
-            implied = ("unit", "hour") if "unit's hour" in effects else ()
+            implied = {each for name in effects for each in _IMPLIED.get(name, ())}
             used = [each for name, each in effects.items() if name not in implied]
-            found = FixedEffects(
-                used or [Labels(0 * unit, 0)], time * ("period" in effects), weights
-            )
-            varied = np.ptp(arms, axis=1) > 0
-            if not retreats or found.residuals(arms[varied]).any(axis=1).all():
+            used.sort(key=lambda each: -each.codes.max())
+            trend = time * ("period" in effects)
+            found = FixedEffects(used or [Labels(0 * unit, 0)], trend, weights)
+            if not retreats or found.residuals(arms[np.ptp(arms, axis=1) > 0]).any(axis=1).all():
                 return found, warning
             del effects[name := retreats.pop(0)]
-            # A unit's own hours only refine the others, so giving them up alone needs no warning.
-            warning = None if name == "unit's hour" and "hour" in effects else _RETREATS[name]
+            # Giving up an effect that only refines others needs no warning.
+            warning = None if name in _IMPLIED and "hour" in effects else _RETREATS[name]
 
 
-def _labels(codes: np.ndarray, cluster: np.ndarray) -> Labels:
-    """The cost is one over the mean number of draws that a label meets."""
+def _labels(
+    codes: np.ndarray, cluster: np.ndarray, arm: np.ndarray, extra: float
+) -> tuple[Labels, float]:
+    """Also a z-score for the arms' varying with them. A label costs one of the draws it meets."""
     occurring, codes = renumber(codes)
     runs = starts_of((codes[1:] != codes[:-1]) | (cluster[1:] != cluster[:-1]))
-    pairs = np.sort(cluster[runs] * np.int64(len(occurring)) + codes[runs])
-    return Labels(codes, len(occurring) / (np.count_nonzero(np.diff(pairs)) + 1))
+    pairs = cluster[runs] * np.int64(count := len(occurring)) + codes[runs]
+    pairs = np.count_nonzero(np.diff(np.sort(pairs))) + 1
+    # Pearson's statistic. Units that share a draw would each count it, so it is scaled back.
+    table = np.bincount(arm[runs] * np.intp(count) + codes[runs], minlength=(arm.max() + 1) * count)
+    table = table.reshape(-1, count)[np.bincount(arm[runs]) > 0]
+    expected = np.outer(table.sum(axis=1), table.sum(axis=0)) / len(runs)
+    statistic = ((table - expected) ** 2 / expected).sum() * pairs / len(runs)
+    degrees = max((len(table) - 1) * (count - 1), 1)
+    return Labels(codes, count / pairs + extra), (statistic - degrees) / np.sqrt(2 * degrees)
+
+
+def _stages(moment: np.ndarray, arms: Float[np.ndarray, "K N"], rows_a_draw: float) -> np.ndarray:
+    """For each moment, the stage of a ramp: the log is split wherever the treated share jumps."""
+    rows, treated = (
+        np.bincount(moment, each, _TIMES) / rows_a_draw for each in (None, arms.sum(0))
+    )
+    stages, parts = np.zeros(_TIMES, np.int32), [(0, _TIMES)]
+    for first, last in parts:
+        count, total = rows[first:last].cumsum(), treated[first:last].cumsum()
+        share = total[-1] / count[-1]
+        variance = share * (1 - share) * count * (1 - count / count[-1])
+        # The added 1 discounts a side with few draws, and the added half the many cuts tried.
+        z_scores = abs(total - share * count) / np.sqrt(variance + 1)
+        if z_scores.max() > thresholds.NEEDED_Z + 1 / 2 and len(parts) < 32:
+            stages[(cut := first + 1 + int(z_scores.argmax())) :] += 1
+            parts += [(first, cut), (cut, last)]
+    return stages
 
 
 def pseudo_inverse(gram: np.ndarray, sizes: np.ndarray | None = None) -> tuple[np.ndarray, int]:

@@ -130,16 +130,6 @@ def as_one_series(log: Log, metric: Metric) -> np.ndarray:
     return (above - above.sum() / below[0].sum() * below[0]) / below[0].mean()
 
 
-def to_effects(log: Log, metric: Metric) -> Float[np.ndarray, "treatments treatments"]:
-    """The matrix that turns effects on `as_one_series` into effects on the metric."""
-    assert log.arm is not None
-    if not isinstance(metric, Ratio):
-        return np.eye(len(log.arm_names) - 1)
-    below, steps = series_of(log, metric)[1], np.bincount(log.arm)
-    scales = below.mean() * steps / np.bincount(log.arm, below)
-    return np.diag(scales[1:]) - np.outer(scales[1:] - scales[0], steps[1:] / len(log))
-
-
 def levels_of(by_series: Iterable[Levels]) -> Levels:
     """A metric's levels, given those of its one or two series."""
     return functools.reduce(Levels.over, by_series)

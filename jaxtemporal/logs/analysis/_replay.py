@@ -14,8 +14,9 @@ from .._log import Log, starts_of
 from ._assignment import Assignment
 from ._chains import Moves
 from ._fixed_effects import FixedEffects
-from ._levels import Metric, Ratio, as_one_series, series_of, to_effects
+from ._levels import Metric, Ratio, as_one_series, series_of
 from ._long_run import Mixture
+from ._response import to_effects
 
 _STEPS_AT_ONCE = 64 * BLOCK
 # Units that share a schedule take turns this many times in a batch, or as often as they can while
@@ -40,7 +41,7 @@ def replay(
         check_estimate(found, assignment.num_arms)
     figures = found.estimate, found.standard_error, found.lower, found.upper
     estimate, error, *ends = np.reshape(figures, (4, -1)) * (np.nan if found.status else 1)
-    matrix = to_effects(log, metric)
+    matrix = to_effects(log, assignment, metric)
     law = Mixture.around(estimate, *ends).through(matrix)
     return np.stack([law.mean, error * abs(np.diag(matrix)), *law.ends, law.p_values])
 

@@ -22,13 +22,15 @@ from .._log import Log
 from ._assignment import Assignment
 from ._correction import fit_correction
 from ._fixed_effects import FixedEffects, pseudo_inverse
-from ._levels import Metric, as_one_series, series_of
+from ._levels import Metric, Ratio, as_one_series, series_of
 from ._segments import SEGMENTS_A_WINDOW, Segments, Timeline
 
 # A log is fitted in pieces of about this many numbers, which bounds the memory.
 _PIECE_ENTRIES = 2**22
 # Pieces are stretches of time if that leaves each unit this many windows, or else groups of units.
 _FEWEST_WINDOWS_A_PIECE = 500
+# These are enough to measure the arms' effects on a denominator.
+_MOST_WINDOWS = 2**19
 
 
 class Sums(NamedTuple):
@@ -85,6 +87,22 @@ class Response(NamedTuple):
         return Response(whitened, unwhitened, variance, draws, found[0].memories, warning)
 
 
+def to_effects(log: Log, assignment: Assignment, metric: Metric) -> Float[np.ndarray, "T T"]:
+    """The matrix that turns the treatments' effects on `as_one_series` into those on the metric."""
+    if not isinstance(metric, Ratio):
+        return np.eye(assignment.num_arms - 1)
+    below, at = series_of(log, metric)[1], assignment.openings
+    steps, some = np.diff(at, append=len(log)), slice(None, None, len(at) // _MOST_WINDOWS | 1)
+    means = np.add.reduceat(below, at) / steps / below.mean()
+    # Each arm's mean denominator, over the log's, at like units and times.
+    effects, _ = FixedEffects.of(log, at[some], assignment.cluster[at[some]], steps[some])
+    arms = effects.residuals(log.indicators(at[some]))
+    weighted, shares = arms * steps[some], np.bincount(assignment.arm[at], steps)[1:] / len(log)
+    rises = pseudo_inverse(weighted @ arms.T)[0] @ weighted @ means[some]
+    scales = 1 / (1 - shares @ rises + np.append(0, rises))
+    return np.diag(scales[1:]) - np.outer(scales[1:] - scales[0], shares)
+
+
 def _pieces(log: Log, assignment: Assignment) -> Iterator[np.ndarray | slice]:
     windows = len(assignment.openings)
     columns = (thresholds.MEMORIES + 1) * (assignment.num_arms - 1) + 3 * len(log.covariates) + 3
@@ -94,9 +112,12 @@ def _pieces(log: Log, assignment: Assignment) -> Iterator[np.ndarray | slice]:
         yield slice(None)
         return
     if assignment.shared or windows >= _FEWEST_WINDOWS_A_PIECE * count * len(log.unit_names):
-        piece = (log.tick * count // log.span).astype(np.uint16)
+        edges = np.quantile(log.tick[:: len(log) // 2**16 | 1], np.arange(1, count) / count)
+        piece = np.searchsorted(edges.astype(log.tick.dtype), log.tick).astype(np.uint16)
     else:
-        piece = (assignment.cluster // -(-assignment.num_clusters // count)).astype(np.uint16)
+        # Dealt at random, since the units' order may follow their arms or their sizes.
+        hands = np.random.default_rng(0).permutation(len(log.unit_names)) % count
+        piece = hands.astype(np.uint16)[log.unit]
     yield from filter(len, np.split(np.argsort(piece, kind="stable"), np.bincount(piece).cumsum()))
 
 
@@ -121,7 +142,10 @@ def _fit(
     together = shared and not segments.differ(log.indicators(segments.starts))
     effects, warning = FixedEffects.of(log, segments.starts, timeline.cluster, timeline.steps)
     draws = (int(timeline.cluster.max()) + 1) * (1 - effects.cost)
-    arms -= arms.mean(axis=1, keepdims=True)
+    arms -= (shares := arms.mean(axis=1, keepdims=True))
+    if (weights := _balancing_weights(arms, shares, effects, timeline)) is not None:
+        timeline = timeline._replace(steps=timeline.steps * weights)
+        effects, _ = FixedEffects.of(log, segments.starts, timeline.cluster, timeline.steps)
     metric, treated, covariates = map(effects.residuals, (metric[None], arms, covariates))
 
     # On each unit's own scale, large and small units can share their coefficients.
@@ -135,12 +159,13 @@ def _fit(
         level, change = scales * level, scales * change
     else:
         level = timeline.past(metric, 0)
-        change = (metric - level) / timeline.steps
+        change = (metric - level) / segments.timeline.steps
     equation = metric[0], level, change, np.vstack([treated, covariates])
     correction = fit_correction(timeline, timeline.steps / spread, *equation, len(arms))
 
     if memories is None:
-        length = timeline.duration.sum() / (segments.unit[-1] + 1)
+        redrawn = np.count_nonzero(np.diff(timeline.cluster) | np.diff(segments.unit)) + 1
+        length = redrawn / (segments.unit[-1] + 1)
         memories = _memories(draws / len(arms), length, correction.memory)
     earlier = [timeline.unsettled(arms, each) for each in memories]
     lags = thresholds.COVARIATE_MEMORIES
@@ -156,14 +181,33 @@ def _fit(
         columns = np.vstack([segments.of_others(residuals / spread) * spread, columns])
     columns = np.vstack([columns, correction.values])
     if together:
-        timeline, columns = segments.merged(columns)
+        timeline, columns = segments.merged(timeline, columns)
     whitened, unwhitened = _regress_both(timeline, columns, counts, bool(len(memories)))
     return Response(whitened, unwhitened, correction.variance, draws, memories, warning)
 
 
+def _balancing_weights(
+    arms: np.ndarray, shares: np.ndarray, effects: FixedEffects, timeline: Timeline
+) -> np.ndarray | None:
+    """Weights that make every step count alike, or None if the arms' probabilities do not vary.
+
+    Least squares would favour the units and times where the arms are most evenly split.
+    """
+    fitted = arms - effects.residuals(arms)
+    degrees = max(effects.cost * (int(timeline.cluster.max()) + 1), 1)
+    by_chance = effects.cost * (1 + thresholds.NEEDED_Z * np.sqrt(2 / degrees)) * (arms**2).sum()
+    if not (explained := (fitted**2).sum()) > by_chance > 0:
+        return None
+    probabilities = np.clip(
+        shares + (1 - (by_chance / explained) ** 2) * fitted, shares / 8, (7 + shares) / 8
+    )
+    weights = 1 / (probabilities * (1 - probabilities)).sum(axis=0)
+    return weights / np.average(weights, weights=timeline.steps)
+
+
 def _memories(draws: float, length: float, of_state: float) -> np.ndarray:
-    """Given each treatment's draws, and a unit's length and the state's memory in windows."""
-    if draws < thresholds.FEWEST_CARRYOVER_DRAWS:
+    """Given each treatment's draws, a unit's draws, and the state's memory in windows."""
+    if draws < thresholds.FEWEST_CARRYOVER_DRAWS or length < thresholds.FEWEST_WINDOWS:
         return np.zeros(0)
     shortest, longest = thresholds.MEMORY_RANGE
     slow = min(thresholds.STATE_MEMORIES * of_state, length / thresholds.FEWEST_MIXING_TIMES)
@@ -227,12 +271,17 @@ def _regress(
 
     # The fit has taken up the rest of the clusters' residuals.
     left_over = max(1 - counts.cost - used / (int(timeline.cluster.max()) + 1), 1 / 8)
-    spread = treated**2 @ timeline.steps / timeline.steps.sum()
+    # A row's weight, for each of its steps, is in inverse proportion to the variance of its arm.
+    spread = treated**2 @ timeline.steps / timeline.duration.sum()
+    deviations = np.sqrt(timeline.duration / timeline.steps)
     leverages, found = by_cluster(white_treated**2 * timeline.steps), []
     for outcome, left in zip(outcomes, residuals @ white, strict=True):
         kept, weighted = np.vstack([net[first:size], outcome @ net[size:]]), left * timeline.steps
         # Whitening spreads an arm over later rows. Their residuals go back to the draw behind it.
         pulled = weighted - sum(weight * timeline.future(weighted, x) for weight, x, _ in lags)
-        scores, pooled = by_cluster(treated * pulled), spread * by_cluster(pulled[None])
+        scores, pooled = (
+            by_cluster(treated * pulled),
+            spread * by_cluster(deviations * pulled[None]),
+        )
         found.append(Sums(kept @ gram @ kept.T, scores / left_over, pooled / left_over, leverages))
     return found, residuals

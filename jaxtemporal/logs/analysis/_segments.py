@@ -23,7 +23,7 @@ class Timeline(NamedTuple):
     """Rows in order of time, each of which stands for some steps.
 
     Attributes:
-        steps: their number, which is the row's weight.
+        steps: the row's weight, which is about their number.
         duration: how long the row lasts, in windows.
         gap: the windows that pass unseen after it. It is infinite at a unit's end.
         cluster: the draw that gave it its arm.
@@ -136,9 +136,9 @@ class Segments:
         some[:, self.slot] = arms
         return bool((some[:, self.slot] != arms).any())
 
-    def merged(self, columns: Float[np.ndarray, "K N"]) -> tuple[Timeline, np.ndarray]:
+    def merged(self, timeline: Timeline, columns: np.ndarray) -> tuple[Timeline, np.ndarray]:
         """One row for each time, with the mean over the units."""
-        steps, duration, _, cluster = self.timeline
+        steps, duration, _, cluster = timeline
         total, one = np.bincount(self.slot, steps), np.unique(self.slot, return_index=True)[1]
         means = np.array([np.bincount(self.slot, each * steps) for each in columns]) / total
         return Timeline(total, duration[one], 0 * total, cluster[one]), means
