@@ -12,6 +12,8 @@ from jaxtyping import Float
 from .._log import Log, renumber
 
 SEGMENTS_A_WINDOW = 3
+# A log with more windows than this has one segment fewer in each, which saves a third of the time.
+_MANY_WINDOWS = 2**13
 # A unit's spread is pooled with all units', as if those gave it this many more segments.
 _BORROWED_SEGMENTS = 10
 # Fading by exp(−36) leaves only rounding, and half a stretch of that is far from overflow.
@@ -93,9 +95,11 @@ class Segments:
 
     def __init__(self, log: Log, cluster: np.ndarray) -> None:
         assert log.age is not None and log.window is not None and log.window_length is not None
-        length = -(-log.window_length // SEGMENTS_A_WINDOW)
+        opens = log.window[1:] != log.window[:-1]
+        many = np.count_nonzero(opens) > _MANY_WINDOWS
+        length = -(-log.window_length // (SEGMENTS_A_WINDOW - many))
         cuts = (np.arange(log.age.max() + 1) % length == 0)[log.age]
-        cuts[1:] |= ~log.linked[:-1] | (log.window[1:] != log.window[:-1])
+        cuts[1:] |= ~log.linked[:-1] | opens
         cuts[0] = True
         self.starts = starts = np.flatnonzero(cuts)
         steps = np.diff(starts, append=len(log))
