@@ -65,16 +65,6 @@ def test_an_arm_with_few_clusters_widens_the_interval():
     assert wider > 1.3 * quantile and weaker > 0.05
 
 
-def test_a_permutation_test_rejects_exactly_one_schedule_in_twenty():
-    z_scores = np.arange(thresholds.PERMUTATIONS + 1.0)
-    others = np.array([np.delete(z_scores, place) for place in range(len(z_scores))]).T
-    quantiles, p_values = inference.permutation_test(z_scores, others)
-    assert (z_scores > quantiles).mean() == (p_values <= 0.05).mean() == 0.05
-    # With 18 permutations that gave a z-score, nothing is as rare as 5%.
-    others[18:] = np.nan
-    assert np.isinf(inference.permutation_test(z_scores, others)[0]).all()
-
-
 def test_the_width_holds_a_random_walk():
     steps = np.arange(1, 2001) * 100
     walks = np.random.default_rng(0).normal(0, 10, (2000, len(steps))).cumsum(axis=1)

@@ -88,8 +88,13 @@ def test_a_covariate_of_each_row_does_for_a_ratio_what_it_does_on_the_rows():
     ours = jt.analyze(events, step="10min", covariates="x", **COLUMNS | {"metric": jt.Ratio("y")})
     theirs = clustered("y ~ arm + x", events)
     assert_allclose(usual(ours, "standard_error"), theirs.bse.arm, rtol=0.03)
-    without = jt.analyze(events, step="10min", **COLUMNS | {"metric": jt.Ratio("y")})
-    assert abs(ours.estimate - 0.1) < 3 * ours.standard_error < 1.5 * without.standard_error
+    # The headline does as well as if the covariate's coefficient were known.
+    known = events.assign(y=events.y - 3 * events.x)
+    best = jt.analyze(known, step="10min", **COLUMNS | {"metric": jt.Ratio("y")})
+    assert_allclose(
+        [ours.estimate, ours.standard_error], [best.estimate, best.standard_error], 0.03
+    )
+    assert ours.lower < 0.1 < ours.upper
 
 
 def test_a_metric_is_the_same_alone_and_beside_one_with_missing_values():
