@@ -27,7 +27,7 @@ from .optimal import (
     optimal_design,
 )
 from .simulation import Path, Runs, sample_path, simulate, simulated_effect
-from .sweeps import Comparison, Table, compare, sweep, usual_candidates
+from .sweeps import Comparison, Table, compare, grid, sweep, usual_candidates
 from .tuning import Tuned, tune
 
 __all__ = [
@@ -65,6 +65,7 @@ __all__ = [
     "fit",
     "frontier",
     "fundamental_matrix",
+    "grid",
     "load_model",
     "models",
     "objectives",

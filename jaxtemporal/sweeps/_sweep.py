@@ -5,10 +5,7 @@ the estimators and, where it can be, by all the horizons. The simulations run in
 is added to a record of scores, and the records become the rows of a table.
 """
 
-import collections
-import dataclasses
 import functools
-import inspect
 import math
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
@@ -29,17 +26,17 @@ from ..estimators import MLE, Estimator, check_estimator
 from ..markov import System
 from ..simulation import PlannedDesign, as_law, can_checkpoint, check_key, make_plan
 from ._fingerprint import fingerprint
+from ._grid import MOST_ROWS, NAMES, Point, as_names, coordinate_columns, name_of, numbered
 from ._running import Folder, Simulation, check_processes_agree, run_in_chunks
 from ._scores import MOST_KEPT, Record, Row, Truth, find_truth
 from ._stacks import members, unstacked
-from ._table import NAMES, Sample, Table
+from ._table import Sample, Table
 
 Item = TypeVar("Item")
 OneOrSeveral: TypeAlias = Item | Iterable[Item] | Mapping[Any, Item]
 
-# A row is a dict, which with its sums takes about 4 kB. More rows than this are surely a mistake.
+# A row is a dict, which with its sums takes about 4 kB.
 _BYTES_A_ROW = 4096
-_MOST_ROWS = 1_000_000
 
 
 def sweep(
@@ -67,7 +64,8 @@ def sweep(
     Args:
         key: a JAX random key.
         models: one model or simulator, a list, a stack made by `jax.vmap`, or a dict. A dict's keys
-            are the names in the table. Otherwise models are numbered.
+            are the names in the table. Otherwise models are numbered. Keys that are namedtuples,
+            as `grid` makes, also give the table a column for each field.
         designs: one design, a list, a stack or a dict. Without a dict, each is named after its
             arguments. A stack within a list or a dict counts as several too.
         estimators: the same for estimators; `MLE()` by default.
@@ -82,7 +80,8 @@ def sweep(
         in that order. A run that fails is counted in its row, and raises nothing.
 
     Raises:
-        ValueError: if `save` holds a different sweep, or under `jit`, `vmap` or `grad`.
+        ValueError: if `save` holds a different sweep, if two columns would have the same name, or
+            under `jit`, `vmap` or `grad`.
         SolveError: if a model's true effect cannot be found.
 
     Examples:
@@ -112,6 +111,7 @@ def sweep(
     for estimator in estimators.values():
         check_estimator(estimator)
     _check_size(len(models) * len(designs) * len(estimators) * len(horizons), replications)
+    coordinates = coordinate_columns(axes)
     simulations = plan_simulations(models, designs, horizons, start)
     records = [
         Record.empty(each.model, len(each.horizons), len(estimators), replications)
@@ -147,7 +147,7 @@ def sweep(
             records[each.number] = record
             if save is not None:
                 folder.write(each.number, record)
-    return _tabulate(simulations, records, truths, list(estimators))
+    return _tabulate(simulations, records, truths, list(estimators), coordinates)
 
 
 def _named(
@@ -163,44 +163,23 @@ def _named(
 
     named: dict[Hashable, Any] = {}
     if isinstance(things, Mapping):
-        for key, thing in things.items():
+        for name, thing in zip(as_names(things), things.values(), strict=True):
             listed = checked(thing)
-            keys = [key] if len(listed) == 1 else [f"{key}: {x}" for x in _unique_names(listed)]
-            named.update(zip(keys, listed, strict=True))
+            if len(listed) > 1 and isinstance(name, Point):
+                raise ValueError(f"{name} is a stack. Make what varies within it a coordinate.")
+            within = numbered(map(name_of, listed))
+            for each in listed:
+                if (key := name if len(listed) == 1 else f"{name}: {next(within)}") in named:
+                    raise ValueError(f"Two of the {plural} are named {key}.")
+                named[key] = each
     else:
         several = isinstance(things, Iterable) and not isinstance(things, kind | str)
         listed = [each for thing in (things if several else [things]) for each in checked(thing)]
-        names = range(len(listed)) if kind is System else _unique_names(listed)
+        names = range(len(listed)) if kind is System else numbered(map(name_of, listed))
         named.update(zip(names, listed, strict=True))
     if not named:
         raise ValueError(f"A sweep needs at least one of its {plural}.")
     return named
-
-
-def _unique_names(things: list[object]) -> Iterator[str]:
-    seen: collections.Counter[str] = collections.Counter()
-    for name in map(_name_of, things):
-        seen[name] += 1
-        yield name if seen[name] == 1 else f"{name} #{seen[name]}"
-
-
-def _name_of(thing: object) -> str:
-    """The call that would make it, with only the plain settings that are not defaults."""
-    if not dataclasses.is_dataclass(thing) or isinstance(thing, type):
-        return repr(thing)
-    arguments = []
-    for name, parameter in inspect.signature(type(thing).__init__).parameters.items():
-        value = getattr(thing, name, None)
-        if isinstance(value, jax.Array | np.ndarray | np.generic) and value.ndim == 0:
-            value = value.item()
-        # Any other module is a group of settings, as `Constraints` is.
-        if isinstance(value, eqx.Module) and not isinstance(value, System | Design | Estimator):
-            arguments.append(f"{name}={_name_of(value)}")
-        elif isinstance(value, int | float | str) and value != parameter.default:
-            shown = f"{value:g}" if isinstance(value, float) else repr(value)
-            bare = parameter.default is parameter.empty and parameter.kind != parameter.KEYWORD_ONLY
-            arguments.append(shown if bare else f"{name}={shown}")
-    return f"{type(thing).__name__}({', '.join(arguments)})"
 
 
 def _as_horizons(steps: Any) -> list[int]:
@@ -215,8 +194,8 @@ def _as_horizons(steps: Any) -> list[int]:
 
 
 def _check_size(rows: int, replications: int) -> None:
-    if rows > _MOST_ROWS:
-        raise ValueError(f"This sweep has {rows:,} rows, and the limit is {_MOST_ROWS:,}.")
+    if rows > MOST_ROWS:
+        raise ValueError(f"This sweep has {rows:,} rows, and the limit is {MOST_ROWS:,}.")
     size = rows * (_BYTES_A_ROW + 8 * min(replications, MOST_KEPT))
     check_memory(size, f"{rows:,} rows", "Sweep fewer at a time.")
 
@@ -259,6 +238,7 @@ def _tabulate(
     records: list[Record],
     truths: dict[Hashable, Truth],
     estimator_names: list[Hashable],
+    coordinates: list[dict[Hashable, Row]],
 ) -> Table:
     """Rows in the order of the arguments: by model, design, estimator, horizon and arm."""
     by_names: dict[tuple, list[tuple[Row, Sample]]] = {}
@@ -269,6 +249,8 @@ def _tabulate(
             steps, visits = simulation.horizons[horizon], record.visits[horizon]
             names = simulation.model_name, simulation.design_name, estimator_names[estimator]
             row: Row = dict(zip(NAMES, names, strict=True))
+            for columns, name in zip(coordinates, names, strict=True):
+                row |= columns[name]
             row |= {"steps": steps, "arm": arm + 1, "effect": float(effect[arm])}
             row |= record.scores.columns(index, int(record.done), least_variance / steps)
             row |= {"least_variance": least_variance, "effect_error": float(error[arm])}

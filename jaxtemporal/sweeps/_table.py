@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, overload
 
+import equinox as eqx
 import numpy as np
 from jaxtyping import Float
 
 from .._base import format_table, html_table
+from ._grid import NAMES, as_names, as_plain, is_namedtuple, split_name
 from ._scores import Row
 
 # Each printed column's heading and format.
@@ -31,10 +33,10 @@ _FORMATS = {
     "cause": ("cause", ""),
     "unbounded": ("unbounded", ",d"),
 }
-# The columns that hold names, which may be any keys of a dict.
-NAMES = "model", "design", "estimator"
 # About a screenful.
 _MOST_ROWS_SHOWN = 60
+# A few roundings in float32, as `linspace` leaves.
+_ROUNDING = 1e-6
 
 
 class Sample(NamedTuple):
@@ -56,6 +58,7 @@ class Table(Sequence[Row]):
     table. These are the columns, and each score has its Monte Carlo standard error as `*_error`:
 
     - `model`, `design`, `estimator`, `steps`, `arm`: which row this is.
+    - Each coordinate of a `grid`, under its own name.
     - `effect`, `least_variance`: the true effect, and V*, which is NaN for a simulator.
     - `bias`, `sd`, `rmse`: the mean error, the estimates' spread, and the root mean squared error.
     - `relative_mse`: n·MSE / V*, summed over the effects.
@@ -91,11 +94,19 @@ class Table(Sequence[Row]):
         """The names of the columns, in order."""
         return list(self._rows[0]) if self._rows else []
 
-    def where(self, **values: object) -> "Table":
+    @property
+    def coordinates(self) -> list[str]:
+        """The names of the columns that came from grids."""
+        return _coordinates(self._rows)
+
+    def where(self, /, **values: Any) -> "Table":
         """Choose rows by their values.
 
+        A float that no row has exactly finds the nearest, if they differ only by rounding. A grid's
+        name, such as `design="Switchback"`, finds all its points.
+
         Args:
-            **values: for each column named, the value wanted, or a list of values to allow.
+            **values: for each column named, the value wanted, or a list or array of those allowed.
 
         Returns:
             A table of the rows that match in all those columns, with their samples.
@@ -113,11 +124,16 @@ class Table(Sequence[Row]):
         """
         chosen = np.ones(len(self), bool)
         for name, wanted in values.items():
-            column, options = self._column(name), wanted if isinstance(wanted, list) else [wanted]
-            if missing := [each for each in options if self._rows and each not in column]:
-                known = ", ".join(map(repr, list(dict.fromkeys(column))[:12]))
-                raise ValueError(f"No row has {name}={missing[0]!r}. There are {known}.")
-            chosen &= np.array([each in options for each in column], bool)
+            column = self._column(name)
+            several = isinstance(wanted, list | range) or (eqx.is_array(wanted) and wanted.ndim)
+            known = dict.fromkeys(column)
+            allowed = set()
+            for option in wanted if several else [wanted]:
+                if not (found := _find(option, known)) and self._rows:
+                    some = ", ".join(map(repr, list(known)[:12]))
+                    raise ValueError(f"No row has {name}={option!r}. There are {some}.")
+                allowed.update(found)
+            chosen &= np.array([each in allowed for each in column], bool)
         return self[chosen]
 
     def __len__(self) -> int:
@@ -133,7 +149,10 @@ class Table(Sequence[Row]):
         """A row by its number, a column by its name, or a table by a slice, mask or numbers."""
         if isinstance(index, str):
             column = self._column(index)
-            return np.fromiter(column, object) if index in NAMES else np.array(column)
+            # NumPy would spread tuples over a second axis, and turn numbers beside text into text.
+            kinds = set(map(type, column))
+            as_objects = index in NAMES or tuple in kinds or (str in kinds and len(kinds) > 1)
+            return np.fromiter(column, object) if as_objects else np.array(column)
         if isinstance(index, slice) or np.ndim(index):
             chosen = np.arange(len(self))[index]
             return Table((self._rows[i] for i in chosen), (self.samples[i] for i in chosen))
@@ -160,17 +179,53 @@ class Table(Sequence[Row]):
         return [row[name] for row in self._rows]
 
 
+def _find(wanted: Any, known: dict[Any, None]) -> list[Any]:
+    """Those of a column's values that a wanted one stands for."""
+    if is_namedtuple(wanted) and wanted not in known:
+        # Grids of the same name are numbered in the table, which a key alone cannot tell.
+        family, coordinates = split_name(*as_names([wanted]))
+        points = (each for each in known if split_name(each)[1] == coordinates)
+        return [each for each in points if each.family.partition(" #")[0] == family]
+    if eqx.is_array(wanted) or isinstance(wanted, list):
+        # A dict's key may be a float32 that was widened as it stood.
+        exact = as_plain(np.asarray(wanted).tolist())
+        wanted = exact if exact in known else as_plain(wanted)
+    if wanted in known:
+        return [wanted]
+    if isinstance(wanted, int | float):
+        floats = (each for each in known if isinstance(each, float | np.floating))
+        close = [each for each in floats if math.isclose(each, wanted, rel_tol=_ROUNDING)]
+        return sorted(close, key=lambda each: abs(float(each) - wanted))[:1]
+    return [each for each in known if split_name(each)[0] == wanted]
+
+
+def _coordinates(rows: list[Row]) -> list[str]:
+    """In a sweep's rows, they are the columns between the estimator and the steps."""
+    columns = list(rows[0]) if rows else []
+    if "estimator" not in columns or "steps" not in columns:
+        return []
+    return columns[columns.index("estimator") + 1 : columns.index("steps")]
+
+
 def format_rows(rows: list[Row], most: int | None = None) -> list[list[str]]:
     """Headings, and the cells of at most so many rows. Columns that say nothing are left out."""
     names = [name for name in _FORMATS if all(name in row for row in rows[:1])]
-    names = [n for n in names if n not in ("model", "arm") or len({row[n] for row in rows}) > 1]
+    for name in {"model", "arm"}.intersection(names):
+        if len({split_name(row[name])[0] for row in rows}) < 2:
+            names.remove(name)
     names = [n for n in names if n not in ("cause", "unbounded") or any(row[n] for row in rows)]
     # The true effect is shown only if it was simulated.
     if not any(row.get("effect_error") for row in rows):
         names = [name for name in names if not name.startswith("effect")]
-    cells = ([_format_cell(row[name], _FORMATS[name][1]) for name in names] for row in rows[:most])
-    return [[_FORMATS[name][0] for name in names], *cells]
+    after_names = sum(name in NAMES for name in names)
+    names[after_names:after_names] = _coordinates(rows)
+    formats = {name: _FORMATS.get(name, (name, "")) for name in names}
+    cells = ([_format_cell(row[name], formats[name][1]) for name in names] for row in rows[:most])
+    return [[heading for heading, _ in formats.values()], *cells]
 
 
-def _format_cell(value: object, style: str) -> str:
-    return "-" if isinstance(value, float) and math.isnan(value) else format(value, style)
+def _format_cell(value: Any, style: str) -> str:
+    """One value as text. A name is shown without its coordinates, which have their own cells."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return "-"
+    return format(split_name(value)[0], style or "g" * isinstance(value, float))
