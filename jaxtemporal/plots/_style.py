@@ -1,5 +1,7 @@
 """What all panels share."""
 
+from typing import Any
+
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
@@ -8,9 +10,11 @@ def finish(axes: Axes, title: str, legend_columns: int = 1) -> None:
     """Add a title, and a legend under the panel. A `$` in a name does not start a formula."""
     axes.set_title(title, parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)
-    legend = axes.legend(
-        loc="upper center", bbox_to_anchor=(0.5, -0.16), ncols=legend_columns, frameon=False
-    )
+    place: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.16)}
+    # Slanted labels take the room under the panel, so then the legend goes beside it.
+    if any(label.get_rotation() for label in axes.get_xticklabels()):
+        place = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
+    legend = axes.legend(ncols=legend_columns, frameon=False, **place)
     for text in legend.get_texts():
         text.set_parse_math(False)
 
