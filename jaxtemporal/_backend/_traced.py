@@ -1,5 +1,6 @@
 """What tracing tells of a user's code, and a function fixed as it was when it was traced."""
 
+import copy
 import hashlib
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,7 @@ from jax.extend.core import Jaxpr
 from jaxtyping import Array
 
 from ._devices import on_cpu
+from ._draws import evaluate
 
 # The operations that XLA can compile inside `as_one_kernel`: arithmetic, reshaping and look-ups.
 _IN_ONE_KERNEL = frozenset(
@@ -42,18 +44,12 @@ def calls_lapack(function: jax.stages.Wrapped, *arguments: object) -> bool:
     return on_cpu() and "lapack_" in function.lower(*arguments).as_text()
 
 
-def reads_argument(function: Callable[[Array], object], argument: Array) -> bool:
-    """Whether a function of one array makes any use of it."""
-    jaxpr = jax.make_jaxpr(function)(argument).jaxpr
-    used = [*jaxpr.outvars, *(value for step in jaxpr.eqns for value in step.invars)]
-    return any(value is jaxpr.invars[0] for value in used)
-
-
 class _Program:
     """Traced operations, which are equal if their lowered text is."""
 
-    def __init__(self, jaxpr: Any, results: Any) -> None:
-        self._jaxpr, self._results = jaxpr, results
+    def __init__(self, jaxpr: Any, forms: Any) -> None:
+        results = jax.tree.structure(forms)
+        self.jaxpr, self.results, self._structure = jaxpr, forms, results
         inputs = [each.aval for each in (*jaxpr.constvars, *jaxpr.invars)]
         forms = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in inputs]
         text = jax.jit(self.run, keep_unused=True).lower(*forms).as_text()
@@ -61,10 +57,15 @@ class _Program:
         text += f"{results}{id(jaxpr) if 'callback' in text else ''}"
         self.digest = hashlib.sha256(text.encode()).hexdigest()
 
+    def run_quickly(self, *inputs: Array) -> Any:
+        return self._as_results(evaluate(self.jaxpr, *inputs))
+
     def run(self, *inputs: Array) -> Any:
-        closed = len(self._jaxpr.constvars)
-        flat = jax.core.eval_jaxpr(self._jaxpr, inputs[:closed], *inputs[closed:])
-        return self._results.unflatten(flat)
+        closed = len(self.jaxpr.constvars)
+        return self._as_results(jax.core.eval_jaxpr(self.jaxpr, inputs[:closed], *inputs[closed:]))
+
+    def _as_results(self, flat: list[Array]) -> Any:
+        return self._structure.unflatten(flat[: self._structure.num_leaves])
 
     def __hash__(self) -> int:
         return hash(self.digest)
@@ -92,7 +93,18 @@ class Traced(eqx.Module):
 
         closed, results = jax.make_jaxpr(call, return_shape=True)(own, arguments)
         self.numbers = [*map(jnp.asarray, (*closed.consts, *jax.tree.leaves(own)))]
-        self.program = _Program(closed.jaxpr, jax.tree.structure(results))
+        self.program = _Program(closed.jaxpr, results)
+
+    @property
+    def results(self) -> Any:
+        """The shapes and dtypes of what it returns."""
+        return self.program.results
+
+    def only_first(self, count: int) -> "Traced":
+        """The function as if it returned no more than these first results."""
+        shorter = copy.copy(self)
+        vars(shorter)["program"] = _Program(self.program.jaxpr, self.results[:count])
+        return shorter
 
     def __call__(self, *arguments: Any) -> Any:
-        return self.program.run(*self.numbers, *jax.tree.leaves(arguments))
+        return self.program.run_quickly(*self.numbers, *jax.tree.leaves(arguments))

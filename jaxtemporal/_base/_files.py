@@ -29,13 +29,16 @@ def pack(version: int, arrays: Mapping[str, Any]) -> bytes:
 def unpack(
     packed: bytes, version: int, parse: Callable[[NpzFile], Content], file: Path, damaged: str
 ) -> Content:
-    """What `parse` makes of a file's arrays. `damaged` ends the message if it cannot be read."""
+    """What `parse` makes of a file of this version or an earlier one.
+
+    `damaged` ends the message if it cannot be read.
+    """
     try:
         # NumPy parses a member before its checksum is tested, and may stop short of the test.
         if zipfile.ZipFile(io.BytesIO(packed)).testzip():
             raise ValueError("A checksum does not match.")
         with np.load(io.BytesIO(packed), allow_pickle=False) as archive:
-            if (found := int(archive["version"])) == version:
+            if 1 <= (found := int(archive["version"])) <= version:
                 return parse(archive)
     except (*_DAMAGE, zipfile.BadZipFile, zlib.error) as error:
         raise ValueError(f"{str(file)!r} is damaged, or is not {damaged}") from error

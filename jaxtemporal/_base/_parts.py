@@ -58,7 +58,8 @@ class Part(eqx.Module):
 
 # The methods of the two contracts that say what a part does.
 _BEHAVIOUR = {
-    *("plan", "init", "decide", "as_schedule", "next_update", "revise"),
+    *("plan", "init", "decide", "as_schedule", "window_length", "arm_probabilities"),
+    *("next_update", "revise"),
     *("update", "update_lanes", "finish"),
 }
 

@@ -7,8 +7,7 @@ from typing import Any
 
 from .. import models
 
-# A simulator has no optimal design to compare with.
-MODELS = [name for name in models.__all__ if name != "ride_hailing"]
+MODELS = models.__all__
 # The arguments of `Constraints`.
 LIMITS = {
     "max_treated": "the greatest share of steps on arms other than the first",

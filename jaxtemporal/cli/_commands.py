@@ -103,8 +103,10 @@ def _write_output(result: Any, file: Path | None) -> None:
 def compare(options: Namespace) -> None:
     _check_outputs(options, table=(".csv",), plot=(".png", ".svg", ".pdf"))
     key = jax.random.key(as_seed(options.seed))
-    candidates = jt.usual_candidates(options.window, options.burn_in, quick=options.quick)
     model = _read_model(options.model, options.parameters)
+    candidates = jt.usual_candidates(
+        options.window, options.burn_in, quick=options.quick, system=model
+    )
     default_steps = 20_000 if options.model == "hu_wager" else 100_000
     steps = default_steps if options.steps is None else options.steps
     replications = as_count(options.replications, "replications")
@@ -122,7 +124,7 @@ def compare(options: Namespace) -> None:
             replace_whole(options.plot, image.getvalue())
 
 
-def _read_model(name: str, parameters: list[str]) -> jt.Model:
+def _read_model(name: str, parameters: list[str]) -> "jt.Model | jt.Simulator":
     if name not in MODELS:
         if not Path(name).is_file():
             raise ValueError(f"{name!r} is neither a file nor one of {', '.join(MODELS)}.")

@@ -10,7 +10,7 @@ from .._backend import is_eager
 from .._base import Domain, as_numbers
 from ..markov import System, check_distributions
 from ..optimal import as_policy
-from ._contract import Design
+from ._contract import Design, for_each_arm
 
 _BY_ARM = "A coin with a probability for each arm."
 
@@ -51,11 +51,7 @@ class Bernoulli(Design):
     def init(self, model: System, steps: ArrayLike) -> Float[Array, "A S"]:
         arms = model.num_arms
         by_arm = jnp.full(arms, 1 / arms) if self.probability is None else self.probability
-        if by_arm.ndim == 0:
-            by_arm = jnp.full(arms, by_arm / (arms - 1)).at[0].set(1 - by_arm)
-        if len(by_arm) != arms:
-            raise ValueError(f"The design has {len(by_arm)} arms, but the model has {arms}.")
-        return jnp.broadcast_to(by_arm[:, None], (arms, model.num_states))
+        return jnp.broadcast_to(for_each_arm(by_arm, arms)[:, None], (arms, model.num_states))
 
     def tunable_fields(self) -> Mapping[str, Domain]:
         return {"probability": Domain.PROBABILITIES}

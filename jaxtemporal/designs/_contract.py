@@ -4,12 +4,13 @@ import abc
 from typing import Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from .._base import Part, as_count
 from ..estimators import Estimator
-from ..markov import Model, System, Tally
+from ..markov import Model, Simulator, System, Tally
 
 DRAW = -1
 HOLD = -2
@@ -94,8 +95,8 @@ class Design(Part):
     """A rule for assigning arms: a table of probabilities, and when to draw from it.
 
     Only `init` is required, and an arm is then drawn at every step. To hold arms for longer, give
-    `as_schedule`, or for any other rule `decide`. To learn from the run, give `next_update` and
-    `update`.
+    `as_schedule`, or `window_length` for random windows, or for any other rule `decide`. To learn
+    from the run, give `next_update` and `update`.
 
     Examples:
         >>> class Cautious(Design):
@@ -151,6 +152,17 @@ class Design(Part):
             (modulo A). Anything but `HOLD` opens a window, and step 0 always does.
         """
         return self.as_schedule().decide(step, state)
+
+    def window_length(self, key: PRNGKeyArray) -> ArrayLike | None:
+        """Draw the length of a window, as it opens. `decide` and `as_schedule` then go unused.
+
+        Args:
+            key: a fresh one for each window.
+
+        Returns:
+            The steps for which the arm is held, rounded up to a whole number from 1.
+        """
+        return None
 
     def next_update(self, step: Array) -> Array | None:
         """Say when `update` next runs.
@@ -216,6 +228,47 @@ class StatefulDesign(Design):
         """
 
 
+class FeatureDesign(Design):
+    """A design whose probabilities are a function of the state's features, in place of a table.
+
+    Examples:
+        >>> class Cautious(FeatureDesign):
+        ...     def arm_probabilities(self, features):
+        ...         return jnp.where(features[0] < 2, 0.5, 0.25)
+        >>> from jaxtemporal import models
+        >>> Cautious().init(models.queue(4), 1000)[1].tolist()
+        [0.5, 0.5, 0.25, 0.25]
+    """
+
+    @abc.abstractmethod
+    def arm_probabilities(self, features: Float[Array, " F"]) -> ArrayLike:
+        """Give the probabilities with which an arm is drawn.
+
+        Args:
+            features: those of the state in which a window opens.
+
+        Returns:
+            The probability of treatment, or one for each arm, as `Bernoulli` takes them.
+        """
+
+    def init(self, model: System, steps: ArrayLike) -> Float[Array, "A S"]:
+        """The table that it comes down to, if each state has its own features; otherwise a coin."""
+        if isinstance(model, Model) and model.features is not None:
+            return self.table_at(model.features, model.num_arms)
+        if not runs_on_features(self, model):
+            numbers = jnp.arange(model.num_states, dtype=model.dtype)
+            return self.table_at(numbers[:, None], model.num_arms)
+        return jnp.full((model.num_arms, model.num_states), 1 / model.num_arms)
+
+    def table_at(self, features: Float[Array, "N F"], arms: int) -> Float[Array, "A N"]:
+        """Each arm's probability at each row of features."""
+
+        def column(row: Array) -> Array:
+            return for_each_arm(jnp.asarray(self.arm_probabilities(row), row.dtype), arms)
+
+        return jax.vmap(column, out_axes=1)(features)
+
+
 class Scheduled(Design):
     """A table and a schedule. Every fixed design with no rule of its own comes down to this."""
 
@@ -227,6 +280,27 @@ class Scheduled(Design):
 
     def as_schedule(self) -> Schedule:
         return self.schedule
+
+
+def for_each_arm(probability: Float[Array, "*arms"], arms: int) -> Float[Array, " A"]:
+    """A probability of treatment is shared evenly by the arms other than 0."""
+    if probability.ndim == 0:
+        return jnp.where(jnp.arange(arms) == 0, 1 - probability, probability / (arms - 1))
+    if probability.shape != (arms,):
+        found = " x ".join(map(str, probability.shape))
+        raise ValueError(f"The design has {found} arms, but the model has {arms}.")
+    return probability
+
+
+def runs_on_features(design: Design, system: System) -> bool:
+    """Whether no table can stand in for the design, which must then see each step's features."""
+    has_features = isinstance(system, Simulator) and system.features is not None
+    return has_features and isinstance(design, FeatureDesign)
+
+
+def draws_windows(design: Design) -> bool:
+    """Whether the lengths of the design's windows are random."""
+    return type(design).window_length is not Design.window_length
 
 
 def adapts(design: Design) -> bool:
@@ -246,9 +320,11 @@ def schedule_of(design: Design) -> Schedule | None:
 
 def _has_own_rule(design: Design) -> bool:
     rules = type(design).decide, type(design.as_schedule()).decide
-    return rules != (Design.decide, Schedule.decide)
+    return rules != (Design.decide, Schedule.decide) or draws_windows(design)
 
 
 def check_design(design: object) -> None:
+    if callable(design) and not isinstance(design, Design | type):
+        raise TypeError("To run a function of the features, give designs.Policy(it, window).")
     if not isinstance(design, Design):
         raise TypeError(f"design must be a design, such as designs.Bernoulli(), not {design!r}.")

@@ -3,7 +3,8 @@
 from ..inference import Estimate
 from ..markov import Block
 from ._contract import Estimator, Limit, LinearForm, LongRun, RunShape, TallyEstimator
-from ._contract import check_estimator, linear_form_of, needs_only_tally, reads_lanes
+from ._contract import check_estimator, linear_form_of, needs_only_tally, pooled, reads_features
+from ._contract import reads_lanes
 from ._cycle_average import CycleAverage, Cycles
 from ._differences_in_q import DifferencesInQ, slopes
 from ._distributed_lag import DistributedLag

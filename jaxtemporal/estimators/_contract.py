@@ -45,7 +45,7 @@ class RunShape(NamedTuple):
         """The shape of a system's runs. It must be static, so it leaves out a fit's jumps."""
         pattern = jax.tree.map(lambda _: None, system.pattern)
         sizes = system.num_arms, system.num_states
-        return RunShape(*sizes, system.dtype, pattern, system.num_features)
+        return RunShape(*sizes, system.dtype, pattern, system.num_features, system.num_covariates)
 
     def empty_tally(self) -> Tally:
         """The tally of such a run before its first step."""
@@ -129,6 +129,17 @@ class Estimator(Part):
         Returns:
             The estimate and its interval.
         """
+
+    def pool(self, accumulators: PyTree) -> PyTree | None:
+        """Promise that several units' steps can be analysed together.
+
+        Args:
+            accumulators: each unit's, along the first axis of every array.
+
+        Returns:
+            One accumulator of them all, for `finish`, or None to promise nothing.
+        """
+        return None
 
     def linear_form(self) -> LinearForm | None:
         """Promise that the estimate is a weighted sum of rewards, which gives it an `exact_error`.
@@ -276,6 +287,20 @@ def reads_lanes(estimator: Estimator) -> TypeGuard[LaneEstimator]:
 
 def linear_form_of(estimator: Estimator) -> LinearForm | None:
     return promised(estimator, "linear_form")
+
+
+def reads_features(estimator: Estimator) -> bool:
+    """Whether it might: neither a tally nor a weighted sum of rewards has any use for them."""
+    return not needs_only_tally(estimator) and linear_form_of(estimator) is None
+
+
+def pooled(estimator: Estimator, accumulators: PyTree) -> PyTree:
+    if (together := promised(estimator, "pool", accumulators)) is None:
+        raise TypeError(
+            f"{type(estimator).__name__} cannot analyse several units. Give it a method "
+            "pool(accumulators), which makes one accumulator of theirs."
+        )
+    return together
 
 
 def check_estimator(estimator: object) -> None:

@@ -2,6 +2,7 @@
 
 from typing import ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
@@ -119,6 +120,19 @@ class CycleAverage(LaneEstimator):
             open_arm=block.last(block.arm),
             open_length=block.last(length),
         )
+
+    def pool(self, accumulators: Cycles) -> Cycles:
+        units = jax.vmap(Cycles.closed)(accumulators)
+        steps = units.length.astype(units.mean.dtype)
+        means = units.mean + (units.origin - units.origin[0])[:, None]
+        mean = ratio((steps * means).sum(axis=0), steps.sum(axis=0))
+        shift = means - mean[None]
+        mixed = units.length_by_excess + shift * units.length_squared
+        spread = units.excess_squared + shift * (units.length_by_excess + mixed)
+        terms = units.number, units.length, units.length_squared, mixed, spread
+        sums = [each.sum(axis=0, dtype=each.dtype) for each in terms]
+        none_open = jnp.int32(-1), jnp.int32(0), 0 * mean[0]
+        return Cycles._make([mean, *sums, units.origin[0], units.moved.any(), *none_open])
 
     def finish(self, accumulator: Cycles) -> Estimate:
         cycles = accumulator.closed()

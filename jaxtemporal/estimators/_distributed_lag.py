@@ -67,6 +67,11 @@ class DistributedLag(Regression):
         lags = lax.collapse(indicators(recent[:, 1:], range(1, arms.shape[1]), arms.dtype), 1, 3)
         return memory, Columns(lags, lags, (recent[:, -1] >= 0).astype(arms.dtype))
 
+    def pool(self, accumulators: Products) -> Products:
+        units, arms = accumulators.arm_weights.shape
+        unmoved = jnp.zeros((units, self.windows * (arms - 1), arms), accumulators.origin.dtype)
+        return self._pool(accumulators, unmoved)
+
     def finish(self, accumulator: Products) -> Estimate:
         lags = np.tile(np.eye(len(accumulator.arm_weights))[:, 1:], self.windows)
         return regress(accumulator, lags, lags.shape[1], True)

@@ -84,6 +84,13 @@ class HorvitzThompson(LaneEstimator):
             certain |= jnp.where(block.valid, block.propensity, 0).max(axis=0) == 1
         return _Sums(batches, origin, block.last(block.arm), block.last(streaks), recent, certain)
 
+    def pool(self, accumulators: _Sums) -> _Sums:
+        batches, origin, *memory, certain = accumulators
+        weights, totals, steps = batches.sums
+        totals += (origin - origin[0])[:, None, None] * weights
+        first = [each[0] for each in (origin, *memory)]
+        return _Sums._make([batches.pooled(weights, totals, steps), *first, certain.any()])
+
     def finish(self, accumulator: _Sums) -> Estimate:
         weights, totals, steps = accumulator.batches.sums
         lag = jnp.asarray(self.carryover, totals.dtype)

@@ -79,6 +79,12 @@ class LSTD(Regression):
             weight /= jnp.where(block.valid, block.propensity, 1).astype(arms.dtype)
         return origin, Columns(falls, instruments, weight)
 
+    def pool(self, accumulators: Products) -> Products:
+        origins, arms = accumulators.memory, accumulators.arm_weights.shape[1]
+        owners = (jnp.eye(arms) if self.by_arm else jnp.ones((1, arms))).astype(origins.dtype)
+        shifts = owners[None, :, None] * (origins - origins[:1])[:, None, :, None]
+        return self._pool(accumulators, lax.collapse(shifts, 1, 3))
+
     def finish(self, accumulator: Products) -> Estimate:
         arms, falls = len(accumulator.arm_weights), accumulator.own_squares[0]
         changed = falls.reshape(arms if self.by_arm else 1, len(accumulator.memory)) > 0

@@ -110,6 +110,35 @@ class Regression(LaneEstimator):
             memory,
         )
 
+    def _pool(self, units: Products, own_shifts: Float[Array, "U own A"]) -> Products:
+        """Add up the units' sums, once their columns are measured from the first unit's origins.
+
+        A new origin adds a multiple of the arms' indicators to a column. `own_shifts` has those
+        multiples for the estimator's own instruments.
+        """
+        (table,), (count, _, arms) = units.batches.sums, own_shifts.shape
+        shifts = units.origin - units.origin[:1]
+        seen = shifts[..., None].repeat(arms, axis=2)
+
+        def moved(own_part: Array, seen_part: Array) -> Array:
+            rows = jnp.concatenate([own_part, seen_part], axis=1)
+            rows = jnp.pad(rows, ((0, 0), (arms, 0), (0, rows.shape[1])))
+            return jnp.eye(rows.shape[1], dtype=table.dtype)[None] + rows
+
+        left, right = moved(own_shifts, seen[:, :-1]), moved(0 * own_shifts, seen)
+        products = table.reshape(count, -1, len(left[0]), len(right[0]))
+        table = einsum("uij,ubjk,ulk->ubil", left, products, right).reshape(table.shape)
+        weights = units.arm_weights[:, None]
+        return Products(
+            units.batches.pooled(table),
+            units.arm_weights.sum(axis=0),
+            units.own_squares.at[:, 1].add((own_shifts**2 * weights).sum(axis=2)).sum(axis=0),
+            (units.seen_squares + (seen**2 * weights).sum(axis=2)).sum(axis=0),
+            units.origin[0],
+            units.windows.sum(dtype=jnp.int32),
+            units.memory[0],
+        )
+
 
 def indicators(arm: Int[Array, "... lanes"], arms: range, dtype: np.dtype) -> Array:
     """A column for each of these arms, on a new axis before the lanes."""

@@ -70,6 +70,11 @@ class SampleAverage(LaneEstimator):
         terms = kept.astype(jnp.int32), jnp.where(kept, block.reward - origin[None], 0)
         return _Sums(batches.add(block, terms), origin, last_arm, last_switch)
 
+    def pool(self, accumulators: _Sums) -> _Sums:
+        (counts, totals), origin = accumulators.batches.sums, accumulators.origin
+        totals += (origin - origin[0])[:, None, None] * counts.astype(origin.dtype)
+        return _Sums(accumulators.batches.pooled(counts, totals), *(x[0] for x in accumulators[1:]))
+
     def finish(self, accumulator: _Sums) -> Estimate:
         counts, totals = accumulator.batches.sums
         valid = require(self.burn_in >= 0, Status.INVALID_INPUT)

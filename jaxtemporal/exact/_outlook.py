@@ -10,12 +10,12 @@ from jax.scipy.special import ndtr, ndtri
 from jaxtyping import Array, ArrayLike
 
 from .._backend import is_eager, jit_solver
-from .._base import ratio
+from .._base import as_count, ratio
 from ..designs import Design
 from ..estimators import MLE, Estimator, linear_form_of
-from ..inference import AVERAGE_DEGREES_OF_FREEDOM, CONFIDENCE, student_quantile
-from ..markov import Model, treatment_effect
-from ..simulation import Runs, simulate
+from ..inference import AVERAGE_DEGREES_OF_FREEDOM, CONFIDENCE, Estimate, student_quantile
+from ..markov import Model, System
+from ..simulation import Runs, simulate, true_effect
 from ._error import Prediction, predict
 from ._forms import NoFormulaError
 
@@ -88,13 +88,16 @@ class Simulated(NamedTuple):
     errors: Array
     lower: Array
     upper: Array
+    truth: Estimate
 
     @staticmethod
-    def of(runs: Runs, effect: Array) -> "Simulated":
+    def of(runs: Runs, truth: Estimate) -> "Simulated":
+        effect = truth.estimate
         return Simulated(
             jnp.nan_to_num(runs.estimate - effect[None]),
             jnp.where(jnp.isnan(runs.lower), -jnp.inf, runs.lower - effect[None]),
             jnp.where(jnp.isnan(runs.upper), jnp.inf, runs.upper - effect[None]),
+            truth,
         )
 
     @property
@@ -131,7 +134,7 @@ class ShortRunError(ValueError):
 
 
 def simulated_outlook(
-    model: Model,
+    model: System,
     design: Design,
     estimator: Estimator | None,
     steps: Any,
@@ -139,7 +142,7 @@ def simulated_outlook(
     replications: int = REPLICATIONS,
 ) -> Simulated:
     runs = simulate(key, model, design, estimator, steps=steps, replications=replications)
-    return Simulated.of(runs, treatment_effect(model))
+    return Simulated.of(runs, true_effect(key, model, as_count(steps, "steps")))
 
 
 def outlook(

@@ -3,7 +3,7 @@
 Each function starts from `exact_error` and a normal law. These hold only in a run that is long for
 its system, so a plain call checks any other against runs simulated from a fixed key. The formula's
 answer stands if they agree with it, and theirs replaces it if not. With a key of the caller's, the
-answer is simulated alone, which serves a design that has no formula.
+answer is simulated alone, which serves a design that has no formula. A simulator never has one.
 """
 
 import functools
@@ -17,11 +17,11 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from .._backend import is_eager
-from .._base import MOST_STEPS, as_scalar, format_numbers
+from .._base import MOST_STEPS, as_count, as_scalar, format_numbers
 from ..designs import Design
 from ..estimators import Estimator
 from ..inference import POWER
-from ..markov import Model, treatment_effect
+from ..markov import Model, System, check_system, treatment_effect
 from ._normality import is_long
 from ._outlook import (
     REPLICATIONS,
@@ -38,13 +38,17 @@ _MOST_SIMULATED_STEPS = 20_000_000
 _FIRST_GUESS = 4096
 # Fitting a run costs about as much as this many steps for each of the model's edges.
 _STEPS_AN_EDGE = 30
+# A simulator's step costs about this many of a model's.
+_STEPS_A_CALL = 50
+# From this length on, a simulator's bias is taken to be all that a longer run would have.
+_LASTING_BIAS_STEPS = 2**16
 _CHECKING_SEED = 0x5EED
 # A simulation contradicts a formula if they differ by more than so many of its standard errors.
 _DISAGREEMENT = 2.5
 
 
 def power(
-    model: Model,
+    model: System,
     design: Design,
     estimator: Estimator | None = None,
     *,
@@ -58,9 +62,9 @@ def power(
     formula answers alone.
 
     Args:
-        model: the system.
+        model: the system. A `Simulator` has no formula, so its runs alone answer.
         design: how arms are assigned.
-        estimator: how a run is analysed; `MLE()` by default.
+        estimator: how a run is analysed; by default as in `simulate`.
         steps: the length of the run.
         key: to answer from 4,096 simulated runs, in place of `exact_error` and a normal law.
 
@@ -73,7 +77,7 @@ def power(
         0.44
     """
     formula, runs = _outlooks(model, design, estimator, steps, key)
-    effect = treatment_effect(model)
+    effect = _effect(model, runs)
     if formula is None or runs is None:
         return _either(formula, runs).power(effect)
     said, seen = formula.power(effect), runs.power(effect)
@@ -81,7 +85,7 @@ def power(
 
 
 def detectable_effect(
-    model: Model,
+    model: System,
     design: Design,
     estimator: Estimator | None = None,
     *,
@@ -95,9 +99,9 @@ def detectable_effect(
     of the model given. A short run is checked by simulation, as in `power`.
 
     Args:
-        model: the system.
+        model: the system. A `Simulator` has no formula, so its runs alone answer.
         design: how arms are assigned.
-        estimator: how a run is analysed; `MLE()` by default.
+        estimator: how a run is analysed; by default as in `simulate`.
         steps: the length of the run.
         power: as `power` defines it.
         key: to answer from 4,096 simulated runs, in place of `exact_error` and a normal law.
@@ -122,7 +126,7 @@ def detectable_effect(
 
 
 def steps_needed(
-    model: Model,
+    model: System,
     design: Design,
     estimator: Estimator | None = None,
     *,
@@ -133,9 +137,9 @@ def steps_needed(
     """Find how long a run must be for every effect to have this power, or this width.
 
     Args:
-        model: the system.
+        model: the system. A `Simulator` has no formula, so its runs alone answer.
         design: how arms are assigned.
-        estimator: how a run is analysed; `MLE()` by default.
+        estimator: how a run is analysed; by default as in `simulate`.
         power: as `power` defines it. The default is 0.8, unless a width is given.
         width: of the 95% interval, widened if need be to cover the truth in spite of the bias.
         key: to answer from 4,096 simulated runs, in place of `exact_error` and a normal law.
@@ -155,26 +159,22 @@ def steps_needed(
         raise TypeError("steps_needed searches in Python, and cannot run under jit, vmap or grad.")
     if power is None and width is None:
         power = POWER
-    effect = treatment_effect(model)
+    check_system(model)
     if power is not None:
         _check_power(power)
-        if not np.all(effect):
+        if isinstance(model, Model) and not np.all(treatment_effect(model)):
             raise ValueError("The model's effect is zero, so no run finds it. Ask for a width.")
     if width is not None and not 0 < as_scalar(width, "width") < math.inf:
         raise ValueError(f"width must be a number above 0, not {width}.")
 
-    experiment = model, design, estimator
+    experiment: Any = model, design, estimator
+    aim = f"a width of {width:g}" if power is None else f"a power of {power:.0%}"
+    if not isinstance(model, Model):
+        return _simulated_steps_needed(experiment, key, power, width, aim)
+    effect = treatment_effect(model)
 
     def surplus(seen: Normal | Simulated) -> float:
-        """How far the hardest aim is exceeded, in a simulation's standard errors."""
-        runs = len(seen.errors) if isinstance(seen, Simulated) else REPLICATIONS
-        leads = []
-        if power is not None:
-            leads.append((np.asarray(seen.power(effect)) - power) / math.sqrt(power * (1 - power)))
-        if width is not None:
-            # The 95% quantile of R normal errors has a relative standard error of about 1 / √R.
-            leads.append(1 - np.asarray(seen.width()) / width)
-        return float(np.min(leads)) * math.sqrt(runs)
+        return _surplus(seen, effect, power, width)
 
     def by_formula(steps: int) -> bool:
         return surplus(normal_outlook(*experiment, steps)) >= 0
@@ -201,12 +201,71 @@ def steps_needed(
         if (steps := _least_steps(lambda n: by_runs(n) >= 0, guess, most, 0.01)) is not None:
             return steps
     last = outlook(*experiment, most, None if guess is None else key)
-    aim = f"a width of {width:g}" if power is None else f"a power of {power:.0%}"
-    raise ValueError(
-        f"No run of up to {most:,} steps reaches {aim}. At that length the bias is "
-        f"{format_numbers(last.bias)} and the width {format_numbers(last.width())}, for an "
-        f"effect of {format_numbers(effect)}. Longer windows, a burn-in or the MLE lessen a bias."
+    raise _out_of_reach(aim, most, most, last, effect)
+
+
+def _simulated_steps_needed(
+    experiment: tuple, key: Array | None, power: float | None, width: float | None, aim: str
+) -> int:
+    """With no formula to rule out an aim, each trial is asked whether the longest run could do."""
+    most = _MOST_SIMULATED_STEPS
+
+    def is_enough(steps: int) -> bool:
+        seen = _outlooks(*experiment, steps, key)[1]  # type: ignore[call-arg]
+        assert seen is not None
+        effect, deviation = seen.truth.estimate, seen.errors.std(axis=0)
+        if _surplus(seen, effect, power, width) >= 0:
+            return True
+        doubt = _DISAGREEMENT * (
+            seen.truth.standard_error + deviation / math.sqrt(len(seen.errors))
+        )
+        bias = jnp.sign(seen.bias) * jnp.maximum(abs(seen.bias) - doubt, 0)
+        one = jnp.ones_like(deviation).min()
+        longest = Normal(bias, deviation * math.sqrt(steps / most), jnp.inf * one, one)
+        is_hopeless = _surplus(longest, effect, power, width) < 0
+        is_unknown = power is not None and (abs(effect) <= seen.truth.upper - effect).any()
+        if steps == most or (steps >= _LASTING_BIAS_STEPS and is_hopeless):
+            raise _out_of_reach(aim, most, steps, seen, effect)
+        if steps >= _LASTING_BIAS_STEPS and is_unknown:
+            raise _OutOfReachError(
+                "The simulator's effect cannot be told from zero, so no run is known to find it. "
+                "Ask for a width, or give the Simulator its effect."
+            )
+        return False
+
+    return _least_steps(is_enough, _FIRST_GUESS, most, 0.03) or most
+
+
+def _surplus(
+    seen: Normal | Simulated, effect: Array, power: float | None, width: float | None
+) -> float:
+    """How far the hardest aim is exceeded, in a simulation's standard errors."""
+    runs = len(seen.errors) if isinstance(seen, Simulated) else REPLICATIONS
+    leads = []
+    if power is not None:
+        leads.append((np.asarray(seen.power(effect)) - power) / math.sqrt(power * (1 - power)))
+    if width is not None:
+        # The 95% quantile of R normal errors has a relative standard error of about 1 / √R.
+        leads.append(1 - np.asarray(seen.width()) / width)
+    return float(np.min(leads)) * math.sqrt(runs)
+
+
+class _OutOfReachError(ValueError):
+    """No run is long enough."""
+
+
+def _out_of_reach(
+    aim: str, most: int, steps: int, seen: Normal | Simulated, effect: Array
+) -> _OutOfReachError:
+    return _OutOfReachError(
+        f"No run of up to {most:,} steps reaches {aim}. At {steps:,} steps the bias is "
+        f"{format_numbers(seen.bias)} and the width {format_numbers(seen.width())}, for an effect "
+        f"of {format_numbers(effect)}. Longer windows, a burn-in, the MLE or LSTD lessen a bias."
     )
+
+
+def _effect(model: Any, runs: Simulated | None) -> Array:
+    return treatment_effect(model) if runs is None else runs.truth.estimate
 
 
 def _check_power(power: ArrayLike) -> None:
@@ -215,7 +274,7 @@ def _check_power(power: ArrayLike) -> None:
 
 
 def _outlooks(
-    model: Model,
+    model: System,
     design: Design,
     estimator: Estimator | None,
     steps: Any,
@@ -232,10 +291,13 @@ def _outlooks(
 
     def check() -> Simulated:
         # Fewer runs of a costly experiment keep a trial to seconds.
-        is_cheap = _cost(model, steps) <= _MOST_SIMULATED_STEPS / 10
+        is_cheap = is_eager(steps) and _cost(model, steps) <= _MOST_SIMULATED_STEPS / 10
         fixed, runs = jax.random.key(_CHECKING_SEED), REPLICATIONS // (1 if is_cheap else 4)
         return simulated_outlook(model, design, estimator, steps, fixed, runs)
 
+    check_system(model)
+    if not isinstance(model, Model):
+        return None, check()
     try:
         formula = normal_outlook(model, design, estimator, steps)
     except ShortRunError:
@@ -254,8 +316,10 @@ def _needs_check(model: Model, formula: Normal, steps: Any) -> bool:
     return not (formula.has_many_windows and is_long(model, int(steps), formula.deviation))
 
 
-def _cost(model: Model, steps: Any) -> int:
-    """The work of simulating one run, in steps."""
+def _cost(model: System, steps: Any) -> int:
+    """The work of simulating one run, in a model's steps."""
+    if not isinstance(model, Model):
+        return as_count(steps, "steps") * model.num_units * _STEPS_A_CALL
     return int(steps) + _STEPS_AN_EDGE * model.transitions.size
 
 
@@ -271,8 +335,8 @@ def _least_steps(
     def suffices(steps: int) -> bool:
         try:
             return enough(steps)
-        except ValueError:
-            if steps == most:
+        except ValueError as error:
+            if steps == most or isinstance(error, _OutOfReachError):
                 raise
             return False
 

@@ -75,6 +75,14 @@ class Batches(NamedTuple):
         (sums,) = grown.sums
         return grown._replace(sums=(_add_products(sums, left, right, places),))
 
+    def pooled(self, *tables: Array) -> "Batches":
+        """One run's batches from its units', which lie along a first axis, in these tables.
+
+        A batch then holds all units' steps of one time, so the units need not be independent.
+        """
+        sums = tuple(each.sum(axis=0, dtype=each.dtype) for each in tables)
+        return Batches(sums, self.doublings[0])
+
     def _make_room(self, block: Block, shortest: ArrayLike) -> tuple["Batches", "_Places"]:
         """The batches, merged as far as this block needs, and where its steps go in them."""
         first, last = block.step[0, 0], block.last(block.step)[0]

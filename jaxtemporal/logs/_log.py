@@ -63,6 +63,7 @@ class Log:
         notes: what the user should know of how the log was read.
         clock: converts between ticks, times and durations.
         events: the int32 number of rows summed into each step. None if each row was a step.
+        probability: that of the window's getting its arm, if it was logged.
     """
 
     unit: np.ndarray
@@ -84,6 +85,7 @@ class Log:
     notes: tuple[str, ...]
     clock: Clock
     events: np.ndarray | None = None
+    probability: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.tick)

@@ -10,7 +10,8 @@ from ._model import Model, check_model, check_system, load_model
 from ._pattern import DENSE, MOST_DENSE_STATES, Graph, Pattern, Sparse
 from ._poisson import PoissonSolution, each_chain, fundamental_matrix, solve, solve_poisson
 from ._refined import refined_law_shift, refined_rises
-from ._system import Simulator, System
+from ._simulator import Simulator
+from ._system import System
 from ._tally import FLOAT32_TERMS, Tally
 from ._validation import check_distributions, check_one_class, check_size, cleared, normalised
 from ._validation import recurrent_classes

@@ -263,7 +263,10 @@ def _check_rewards(transitions: Array, rewards: Array, noise: Array) -> None:
 def check_model(model: object) -> None:
     """Refuse anything but one model with arms to compare."""
     if not isinstance(model, Model):
-        advice = " For a simulator, use simulate, sweep or simulated_effect, or fit a model."
+        advice = (
+            " This needs a table of moves. For a simulator, simulated_effect gives the effect, and "
+            "sweep or objectives.simulated_mse the error of a design."
+        )
         raise TypeError(
             f"Expected a jaxtemporal.Model, not {type(model).__name__}."
             + advice * isinstance(model, System)

@@ -2,14 +2,16 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
-from jaxtyping import Array, ArrayLike
+from jax.tree_util import Partial
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from .._backend import jit_loop
 from .._base import as_count, as_scalar
-from ..markov import Model
+from ..markov import MOST_DENSE_STATES, Model, Simulator
 from ._parts import birth_death, count_states, from_edges, neighbours, per_arm
 
 
@@ -95,3 +97,76 @@ def _build_daily_queue(
     probabilities = birth_death((arrival * demand[None])[..., None] * ones, departure * ones)
     lengths = ones * jnp.arange(states, dtype=ones.dtype)[None, None]
     return probabilities.reshape(len(ones), -1, 3), lengths.reshape(len(ones), -1)
+
+
+def drifting_queue(
+    states: int = 20,
+    arrival: npt.ArrayLike = (0.3, 0.35),
+    departure: ArrayLike = 0.45,
+    growth: ArrayLike = 0.5,
+    span: ArrayLike = 50_000,
+) -> Simulator:
+    """A `queue` whose demand grows, so that both its length and the effect drift.
+
+    Arrivals are `arrival` times the demand, which rises in a straight line from 1 − growth / 2 at
+    step 0 to 1 + growth / 2 at step `span`, and then stays there. The observation is the length.
+    The features are the length and its square, alone and times the demand. The covariates are the
+    demand and its square.
+
+    Args:
+        states: the number of lengths.
+        arrival: the probability of an arrival at a demand of 1, for each arm.
+        departure: the probability of a departure.
+        growth: how far the demand rises.
+        span: the steps that this takes.
+
+    Returns:
+        A `Simulator`, whose state is the length and the step's number.
+
+    Examples:
+        >>> import jaxtemporal as jt
+        >>> jt.models.drifting_queue()
+        Simulator(2 arms, 20 observations, 4 features, 2 covariates)
+    """
+    states, arrivals = as_count(states, "states", 2, MOST_DENSE_STATES), per_arm(arrival, "arrival")
+    departure, growth = as_scalar(departure, "departure"), as_scalar(growth, "growth")
+    for demand in 1 - growth / 2, 1 + growth / 2:
+        queue(3, arrivals[:, 0] * demand, departure)  # It refuses invalid probabilities.
+    dtype, warm_up = arrivals.dtype, 1000
+    ramp = Partial(_demand, jnp.asarray(growth, dtype), jnp.asarray(as_count(span, "span"), dtype))
+    step = Partial(_drifting_step, ramp, arrivals[:, 0], jnp.asarray(departure, dtype), states - 1)
+    return Simulator(
+        step,
+        lambda state: state[0],
+        (jnp.int32(0), jnp.int32(-warm_up)),
+        features=Partial(_drifting_features, ramp),
+        num_states=states,
+        num_arms=len(arrivals),
+        warm_up=warm_up,
+    )
+
+
+def _demand(growth: Array, span: Array, time: Array) -> Array:
+    return 1 + growth * (jnp.clip(time.astype(span.dtype) / span, 0, 1) - 0.5)
+
+
+def _drifting_step(
+    ramp: Partial,
+    arrival: Array,
+    departure: Array,
+    full: int,
+    key: PRNGKeyArray,
+    state: tuple,
+    arm: Array,
+) -> tuple:
+    (length, time), luck = state, jax.random.uniform(key, dtype=arrival.dtype)
+    demand = ramp(time)
+    change = jnp.int32(luck < arrival[arm] * demand) - jnp.int32(luck >= 1 - departure)
+    following = jnp.clip(length + change, 0, full), time + 1
+    return following, length.astype(luck.dtype), jnp.stack([demand, demand**2])
+
+
+def _drifting_features(ramp: Partial, state: tuple) -> Array:
+    demand = ramp(state[1])
+    length = state[0].astype(demand.dtype)
+    return jnp.stack([length, length**2, length * demand, length**2 * demand])

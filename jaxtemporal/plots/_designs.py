@@ -78,7 +78,7 @@ def estimates(axes: Axes, result: Comparison, arm: int = 1) -> None:
 
 
 def comparison(result: Comparison) -> Figure:
-    """Make the figure of a comparison: its `policy` beside the `estimates` of each effect.
+    """Make the figure of a comparison: a model's `policy`, and the `estimates` of each effect.
 
     Args:
         result: a result of `compare`.
@@ -95,9 +95,11 @@ def comparison(result: Comparison) -> Figure:
     """
     effects = np.size(result.effect)
     height = max(4.4, 1.6 + 0.45 * len(result.runs))
-    figure = Figure(figsize=(5 + 6 * effects, height), layout="constrained")
-    first, *others = figure.subplots(1, 1 + effects)
-    policy(first, result.optimal)
+    policies = int(result.optimal is not None)
+    figure = Figure(figsize=(1 + 4 * policies + 6 * effects, height), layout="constrained")
+    others = list(figure.subplots(1, policies + effects, squeeze=False)[0])
+    if result.optimal is not None:
+        policy(others.pop(0), result.optimal)
     for arm, axes in enumerate(others, start=1):
         estimates(axes, result, arm)
     return figure

@@ -7,10 +7,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt32
 
 from .._backend import add_up, look_up
-from ..designs import DRAW, HOLD, Design
+from .._base import MOST_STEPS
+from ..designs import DRAW, HOLD, Design, FeatureDesign, draws_windows
+from ._random import Stream
 from ._sampler import Coding
 
 Decide = Callable[[Array, Array], Array]
@@ -25,20 +27,28 @@ class Rule(NamedTuple):
         cutoffs: see `arm_cutoffs`.
         adapts: whether the lanes' tables differ from the one that the system was prepared for.
         reads: whether an estimator reads the steps.
+        reads_features: whether one may read their features and covariates.
+        on_features: the design, if it draws by the features rather than from a table.
     """
 
     decide: Decide
-    ahead: Int[Array, "T 1"] | None
+    ahead: Int[Array, "T #lanes"] | None
     cutoffs: list[UInt32[Array, "#lanes S"]]
     adapts: bool
     reads: bool
+    reads_features: bool
+    on_features: FeatureDesign | None
 
     def draw(self, decision: Array, state: Int[Array, " lanes"], word: Array) -> Array:
         """The decision, with an arm from the lane's table in place of `DRAW`."""
         lanes, states = self.cutoffs[0].shape
         own = state if lanes == 1 else lax.iota(state.dtype, lanes) * states + state
-        passed = (word >> 1 >= look_up(each.ravel(), own) for each in self.cutoffs)
-        return jnp.where(decision == DRAW, add_up(map(jnp.int32, passed)), decision)
+        drawn = draw_arm([look_up(each.ravel(), own) for each in self.cutoffs], word)
+        return jnp.where(decision == DRAW, drawn, decision)
+
+
+def draw_arm(cutoffs: list[UInt32[Array, " lanes"]], word: UInt32[Array, " lanes"]) -> Array:
+    return add_up(jnp.int32(word >> 1 >= each) for each in cutoffs)
 
 
 def arm_cutoffs(policies: Float[Array, "#lanes A S"]) -> list[UInt32[Array, "#lanes S"]]:
@@ -52,7 +62,9 @@ def decide(design: Design, own_designs: Design | None, step: Array, state: Array
 
     A rule that ignores the state gives one decision for all lanes, which saves their work.
     """
-    if own_designs is None:
+    if draws_windows(design):
+        decision: ArrayLike = DRAW
+    elif own_designs is None:
         decision = design.decide(step, state)
     else:
         in_lanes = jax.vmap(type(own_designs).decide, (0, -1, -1), -1)
@@ -61,6 +73,42 @@ def decide(design: Design, own_designs: Design | None, step: Array, state: Array
         raise TypeError("decide must give DRAW, HOLD or an arm's number. Chances go in the table.")
     decision = jnp.asarray(decision, jnp.int32)
     return jnp.where((step == 0) & (decision == HOLD), DRAW, decision)
+
+
+def random_windows(
+    design: Design,
+    own_designs: Design | None,
+    streams: Stream,
+    due: Array,
+    step: Array,
+    stop: Array,
+) -> tuple[Int[Array, " lanes"], Int[Array, "T lanes"]]:
+    """When each lane's next window is due after these steps, and its decisions at them.
+
+    A length of NaN leaves a lane due at step −1, which fails it.
+    """
+    end = jnp.minimum(step[-1] + 1, stop)
+    designs, axis = (design, None) if own_designs is None else (own_designs, 0)
+
+    def opens(due: Array) -> Array:
+        return (due >= 0) & (due < end)
+
+    def open_one(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        due, decisions = carry
+        drawn = jax.vmap(type(design).window_length, (axis, 0))(designs, streams.keys(due))
+        if jnp.shape(drawn) != due.shape:
+            raise TypeError(
+                f"window_length must give one number, not shape {jnp.shape(drawn)[1:]}."
+            )
+        real = jnp.ceil(jnp.asarray(drawn, float))
+        length = jnp.minimum(
+            jnp.clip(real, 1, float(MOST_STEPS)).astype(due.dtype), MOST_STEPS - due
+        )
+        following = jnp.where(jnp.isnan(real), -1, due + length)
+        return jnp.where(opens(due), following, due), jnp.where(step == due[None], DRAW, decisions)
+
+    held = jnp.full((len(step), len(due)), HOLD, jnp.int32)
+    return lax.while_loop(lambda carry: opens(carry[0]).any(), open_one, (due, held))
 
 
 class Propensities(NamedTuple):

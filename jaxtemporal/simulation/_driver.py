@@ -11,6 +11,7 @@ counts are *flushed* into it. Estimators that need more than a tally, the *reade
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import chex
 import jax
@@ -20,13 +21,22 @@ from jaxtyping import Array, Int, PyTree
 
 from .._backend import BLOCK, blocks_at_once, fused_sum, map_in_tiles, scatter
 from .._base import Status, first_failure, require
-from ..designs import HOLD, Design, StatefulDesign, adapts, has_rule
-from ..estimators import Estimator, RunShape, reads_lanes
+from ..designs import (
+    HOLD,
+    Design,
+    StatefulDesign,
+    adapts,
+    draws_windows,
+    has_rule,
+    runs_on_features,
+)
+from ..estimators import Estimator, RunShape, pooled, reads_features, reads_lanes
 from ..inference import BATCHES, Estimate, check_estimate, robust_estimate
 from ..markov import FLOAT32_TERMS, Block, Core, Tally, each_chain, latest
 from ..optimal import normalised_policy
-from ._assignment import Propensities, Rule, arm_cutoffs, decide
+from ._assignment import Propensities, Rule, arm_cutoffs, decide, random_windows
 from ._dynamics import Dynamics, Stepped, Tile
+from ._random import Purpose, Stream
 from ._setup import Setup
 
 Readers = tuple[Estimator, ...]
@@ -43,8 +53,11 @@ def begin(setup: Setup, first: Array, readers: Readers, lanes: int, tallied: boo
     flushes = adaptive or batched
     counters = coding.size if tallied or adaptive else coding.size // coding.slots
     empty = shape._replace(pattern=dynamics.system.pattern).empty_tally()
+    streams = setup.stream.branch(jnp.int32(first) + jnp.arange(lanes, dtype=jnp.int32))
+    if (units := dynamics.system.num_units) > 1:
+        streams, lanes = _for_each_unit(streams, units), lanes * units
     tile = Tile(
-        streams=setup.stream.branch(jnp.int32(first) + jnp.arange(lanes, dtype=jnp.int32)),
+        streams=streams,
         status=jnp.full(lanes, setup.status),
         position=jnp.zeros(lanes, jnp.uint32),
         counts=jnp.zeros((lanes, counters), jnp.int32),
@@ -57,6 +70,10 @@ def begin(setup: Setup, first: Array, readers: Readers, lanes: int, tallied: boo
         propensity=jnp.ones(lanes, shape.dtype),
     )
     tile = dynamics.init(tile, flushes=flushes, reads=bool(readers))
+    if draws_windows(design):
+        return tile._replace(
+            window=jnp.zeros(lanes, jnp.int32), next_window=jnp.zeros(lanes, jnp.int32)
+        )
     # The lanes share their windows if they share their decisions.
     decision = decide(design, tile.designs, jnp.zeros(1, jnp.int32), coding.state_at(tile.position))
     return tile._replace(window=jnp.zeros_like(decision))
@@ -98,15 +115,18 @@ def go_on(
 
     def unfinished(carry: tuple[Array, Tile]) -> Array:
         step, tile = carry
-        return (step < stop) & ~(dynamics.faulty(tile).any() & halts)
+        # Under `vmap`, a test that read the lanes would give each member its own step.
+        return (step < stop) & ~dynamics.faulty(tile).any() if halts else step < stop
 
     return lax.while_loop(unfinished, run_stretch, (start, tile))[1]
 
 
 def _take_steps(setup: Setup, tile: Tile, readers: Readers, start: Array, stop: Array) -> Tile:
     """One stretch, in which the tables do not change."""
-    dynamics, coding = setup.dynamics, setup.dynamics.coding
-    decisions = functools.partial(decide, setup.design, tile.designs)
+    dynamics, coding, design = setup.dynamics, setup.dynamics.coding, setup.design
+    decisions = functools.partial(decide, design, tile.designs)
+    reading = bool(readers), any(map(reads_features, readers))
+    on_features: Any = design if runs_on_features(design, dynamics.system) else None
     # These take time that grows with the model, and XLA would not hoist them out of the loop.
     cutoffs, flat = arm_cutoffs(tile.policies), (tile.policies == tile.policies[..., :1]).all()
     propensities = Propensities(decisions, coding, tile.policies, flat)
@@ -121,10 +141,15 @@ def _take_steps(setup: Setup, tile: Tile, readers: Readers, start: Array, stop: 
         # Decisions that all lanes share do not depend on the state, and can be made ahead.
         first = decisions(step, coding.state_at(tile.position)[None])
         ahead = first if first.shape[1] < len(tile.position) else None
-        rule = Rule(decisions, ahead, cutoffs, adapts(setup.design), bool(readers))
+        if draws_windows(design):
+            own = tile.designs, tile.streams.branch(Purpose.WINDOWS), tile.next_window
+            due, ahead = random_windows(design, *own, step, stop)
+            status = first_failure(tile.status, require(due >= 0, Status.INVALID_INPUT))
+            tile = tile._replace(next_window=due, status=status)
+        rule = Rule(decisions, ahead, cutoffs, adapts(design), *reading, on_features)
         tile, moves = dynamics.step(tile, rule, step, valid)
         if readers:
-            tile = _read(setup, tile, readers, propensities, moves, step, valid)
+            tile = _read(setup, tile, readers, ahead, propensities, moves, step, valid)
         counters = moves.codes // (coding.size // tile.counts.shape[1])
         return tile._replace(
             position=dynamics.position_after(moves.codes[last]),
@@ -140,19 +165,21 @@ def _read(
     setup: Setup,
     tile: Tile,
     readers: Readers,
+    ahead: Array | None,
     propensities: Propensities,
     moves: Stepped,
     step: Array,
     valid: Array,
 ) -> Tile:
     """Spell out a block for the readers. XLA drops the fields that none of them uses."""
-    coding, (codes, rewards, extras) = setup.dynamics.coding, moves
+    coding, (codes, rewards, extras, drawn) = setup.dynamics.coding, moves
     assert rewards is not None
     state, next_state = coding.state(codes), coding.state_at(setup.dynamics.position_after(codes))
     window = step
     if has_rule(setup.design):
-        window = latest(tile.window, propensities.decide(step, state) != HOLD, step)
-    propensity = propensities.of(window, step, codes, tile.propensity)
+        decisions = propensities.decide(step, state) if ahead is None else ahead
+        window = latest(tile.window, decisions != HOLD, step)
+    propensity = propensities.of(window, step, codes, tile.propensity) if drawn is None else drawn
     arm = coding.arm(codes)
     block = Block(step, state, arm, propensity, rewards, next_state, window, valid, *extras)
 
@@ -166,10 +193,11 @@ def _read(
 
     # Worked out afresh, so that the other steps' propensities cost nothing if they are not read.
     last_window = block.last(window)
+    if drawn is None:
+        last = propensities.of(last_window[None], step, codes, tile.propensity)[0]
+        tile = tile._replace(propensity=last)
     return tile._replace(
-        accumulators=tuple(map(update, readers, tile.accumulators)),
-        window=last_window,
-        propensity=propensities.of(last_window[None], step, codes, tile.propensity)[0],
+        accumulators=tuple(map(update, readers, tile.accumulators)), window=last_window
     )
 
 
@@ -215,6 +243,8 @@ def conclude_tallies(
     """Each lane's estimate by an estimator that needs only a tally, on a `core` if one is given."""
     if core is not None:
         dynamics, tile = dynamics.within(core, tile)
+    if dynamics.system.num_units > 1:
+        tile = jax.vmap(_pooled_tallies)(_by_unit(dynamics, tile))
 
     def conclude_lane(lane: Tile) -> Estimate:
         if lane.batches is None:
@@ -229,7 +259,14 @@ def conclude_tallies(
 def conclude_reading(dynamics: Dynamics, read: tuple[PyTree, Array], reader: Estimator) -> Estimate:
     """Each lane's estimate by a reader, from its accumulator and the lane's status."""
     accumulators, status = read
-    estimates = jax.vmap(reader.finish)(_lanes_first(reader, accumulators))
+    accumulators = _lanes_first(reader, accumulators)
+    if dynamics.system.num_units > 1:
+        accumulators, status = _by_unit(dynamics, (accumulators, status))
+        accumulators, status = (
+            jax.vmap(functools.partial(pooled, reader))(accumulators),
+            status.max(1),
+        )
+    estimates = jax.vmap(reader.finish)(accumulators)
     return jax.vmap(functools.partial(_checked, dynamics))(estimates, status)
 
 
@@ -238,7 +275,35 @@ def count_visits(setup: Setup, tile: Tile) -> Int[Array, "lanes A S"]:
     cells = len(tile.counts), coding.num_states, coding.outcomes // coding.slots
     visits = fused_sum(tile.counts.reshape(*cells, -1).swapaxes(1, 2)[:, : coding.num_arms], 3)
     visits += 0 if tile.tally is None else tile.tally.visits
+    if setup.dynamics.system.num_units > 1:
+        visits = _by_unit(setup.dynamics, visits).sum(axis=1, dtype=visits.dtype)
     return jnp.where(setup.status == Status.INVALID_INPUT, 0, visits)
+
+
+def _for_each_unit(streams: Stream, units: int) -> Stream:
+    """The first unit keeps its replication's stream, from which the system draws its moves."""
+    unit = jnp.arange(units)[:, None]
+    shared = Stream(*(each[None] for each in streams))
+    own = shared.branch(Purpose.UNITS).branch(unit)
+    return Stream(
+        *(jnp.where(unit == 0, *pair).T.ravel() for pair in zip(shared, own, strict=True))
+    )
+
+
+def _by_unit(dynamics: Dynamics, lanes: PyTree) -> PyTree:
+    """With the first axis split into replications and units."""
+    units = dynamics.system.num_units
+    return jax.tree.map(
+        lambda leaf: leaf.reshape(len(leaf) // units, units, *leaf.shape[1:]), lanes
+    )
+
+
+def _pooled_tallies(units: Tile) -> Tile:
+    """One replication's record, from its units', which share their origin."""
+    first, rest = (jax.tree.map(lambda leaf, at=at: leaf[at], units) for at in (0, slice(1, None)))
+    tally, _ = lax.scan(lambda total, one: (total.merge(one), None), first.tally, rest.tally)
+    batches = jax.tree.map(lambda leaf: leaf.sum(axis=0, dtype=leaf.dtype), units.batches)
+    return first._replace(tally=tally, batches=batches, status=units.status.max())
 
 
 def _checked(dynamics: Dynamics, found: Estimate, status: Array) -> Estimate:

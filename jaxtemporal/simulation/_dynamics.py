@@ -2,6 +2,7 @@
 
 Replications run side by side, in *lanes*, and a *tile* is the lanes that one program holds. They
 advance a *block* of steps at a time. A block's arrays are (steps, lanes), which XLA vectorises.
+A replication of several units has a lane for each, next to one another.
 
 A new kind of system subclasses `Dynamics`, and joins the table in `_setup.py`.
 """
@@ -43,7 +44,8 @@ class Tile(NamedTuple):
         policies: the design's current table.
         last_update: the step before which it was made.
         window: the step at which the current window opened.
-        propensity: the probability that this window had of getting its arm.
+        next_window: the step at which the next one opens, if their lengths are random.
+        propensity: the probability that the current window had of getting its arm.
     """
 
     streams: Stream
@@ -60,6 +62,7 @@ class Tile(NamedTuple):
     policies: Any = None
     last_update: Any = None
     window: Any = None
+    next_window: Any = None
     propensity: Any = None
 
     def record(self) -> "Tile":
@@ -75,11 +78,13 @@ class Stepped(NamedTuple):
         codes: each step's state, arm and move; see `Coding`.
         rewards: they may be None if no estimator reads the steps.
         extras: a `Block`'s features, next features and covariates, unless it takes the defaults.
+        propensities: each step's, if the arms were not drawn from a table.
     """
 
     codes: UInt32[Array, "T lanes"]
     rewards: Float[Array, "T lanes"] | None
     extras: tuple[Float[Array, "T columns lanes"], ...] = ()
+    propensities: Float[Array, "T lanes"] | None = None
 
 
 class Dynamics(Part):

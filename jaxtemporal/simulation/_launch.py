@@ -94,7 +94,9 @@ def plan_layout(
     unknown = [part for part in parts if not promised(part, "avoids_lapack")]
     if unknown and calls_lapack(_rehearse, unknown, RunShape.of(system)):
         devices, threads = devices[:1], 1
-    counters, lane_bytes = dynamics.coding.size, _lane_bytes(dynamics, estimators, adaptive)
+    units = system.num_units
+    counters = units * dynamics.coding.size
+    lane_bytes = units * _lane_bytes(dynamics, estimators, adaptive)
     # CPU devices all draw on one memory.
     at_once = threads * (len(devices) if on_cpu() else 1)
     kept_bytes = kept * result_bytes(system, len(estimators))
@@ -103,7 +105,9 @@ def plan_layout(
 
     most = min((free_memory() - kept_bytes) // (4 * at_once * lane_bytes), 2**31 // counters)
     if on_cpu():
-        in_cache = min(_MOST_LANES, max(_MOST_COUNTERS // counters, 64))
+        # A simulator launches several kernels at every step, whose cost more lanes share.
+        widest = _MOST_LANES if dynamics.is_markov else 2 * _MOST_LANES // units
+        in_cache = min(widest, max(_MOST_COUNTERS // counters, 64))
         most = min(most, in_cache, _MOST_TILE_BYTES // lane_bytes)
     most = 1 << max(most, 1).bit_length() - 1
     share = math.ceil(replications / (threads * len(devices)))
@@ -150,8 +154,8 @@ def _rehearse(parts: list[Part], shape: RunShape) -> list[PyTree]:
 
     def rehearse(part: Any) -> PyTree:
         if isinstance(part, Dynamics):
-            lane = jnp.zeros(1, jnp.uint32)
-            tile = Tile(Stream(lane, lane), lane, lane, lane[None])
+            lane = jnp.zeros(part.system.num_units, jnp.uint32)
+            tile = Tile(Stream(lane, lane), lane, lane, lane[:, None])
             return part.init(tile, flushes=False, reads=False)
         if isinstance(part, Estimator):
             return part.finish(part.update(part.init(shape), block))

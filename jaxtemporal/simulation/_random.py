@@ -30,6 +30,8 @@ class Purpose(enum.IntEnum):
     STEP_NOISE = 2
     EDGE_NOISE = 3
     ARMS = 4
+    WINDOWS = 5
+    UNITS = 6
 
 
 def philox(key: Array, left: Array, right: Array) -> tuple[Array, Array]:

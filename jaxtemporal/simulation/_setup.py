@@ -9,8 +9,16 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._backend import is_eager, jit_solver
 from .._base import Status, check_fields, first_failure, require
-from ..designs import Design, Scheduled, adapts, check_design, has_rule, schedule_of
-from ..estimators import Estimator, linear_form_of, needs_only_tally
+from ..designs import (
+    Design,
+    Scheduled,
+    adapts,
+    check_design,
+    has_rule,
+    runs_on_features,
+    schedule_of,
+)
+from ..estimators import LSTD, MLE, Estimator, check_estimator, linear_form_of, needs_only_tally
 from ..markov import Model, Simulator, System, check_system
 from ..optimal import as_policy, normalised_policy
 from ._dynamics import Dynamics, Start
@@ -54,6 +62,23 @@ def as_law(start: Start, system: System) -> Float[Array, " S"] | None:
     return dynamics_of(system).first_law(start)
 
 
+def estimator_for(system: System, estimator: Estimator | None) -> Estimator:
+    """The estimator given, or else the MLE, or LSTD if the system has no table to fit."""
+    if estimator is None and not has_observations(system) and system.features is None:  # type: ignore[attr-defined]
+        raise TypeError(
+            "This simulator shows nothing of its state. Give it features or observe, or name an "
+            "estimator that needs neither, such as SampleAverage()."
+        )
+    if estimator is None:
+        return MLE() if has_observations(system) else LSTD()
+    check_estimator(estimator)
+    return estimator
+
+
+def has_observations(system: System) -> bool:
+    return not isinstance(system, Simulator) or system.observe is not None
+
+
 def check_key(key: object) -> None:
     if not isinstance(key, jax.Array | np.ndarray):
         raise TypeError(f"key must be a JAX random key, such as jax.random.key(0), not {key!r}.")
@@ -67,7 +92,13 @@ def make_plan(system: System, design: Design, steps: int | Array) -> PlannedDesi
     if type(design).update is not Design.update and not adapts(design):
         raise TypeError(f"{type(design).__name__} has an update, but no next_update to say when.")
     policy, counts = as_policy(design.init(system, steps), system), [steps]
-    if (schedule := schedule_of(design)) is not None:
+    if runs_on_features(design, system):
+        if adapts(design):
+            raise TypeError(
+                f"{type(design).__name__} runs on features, so it has no table to update."
+            )
+        counts += jax.tree.leaves(design.as_schedule().for_run(system.num_states, steps))
+    elif (schedule := schedule_of(design)) is not None:
         # Whatever their classes, designs with one kind of schedule then share a compilation.
         design = Scheduled(policy, schedule.for_run(system.num_states, steps))
         counts += jax.tree.leaves(design.schedule)
@@ -102,6 +133,11 @@ def check_coverage(system: System, plan: PlannedDesign, estimator: Estimator, st
 
     Only regular windows are checked. Other designs' gaps show as each replication's status.
     """
+    if needs_only_tally(estimator) and not has_observations(system):
+        raise TypeError(
+            f"{type(estimator).__name__} counts moves between observations, and this simulator has "
+            "none. Use LSTD() on its features, or give it observe and num_states."
+        )
     schedule, arms = schedule_of(plan.design), len(plan.policy)
     if schedule is None or not schedule.is_regular:
         return

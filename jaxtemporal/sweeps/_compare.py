@@ -19,16 +19,18 @@ from ..designs import (
     Switchback,
 )
 from ..estimators import (
+    LSTD,
     MLE,
     CycleAverage,
     DifferencesInQ,
     Estimator,
     HorvitzThompson,
     SampleAverage,
+    needs_only_tally,
 )
-from ..markov import Model, treatment_effect
+from ..markov import Model, Simulator, System, check_system
 from ..optimal import OptimalDesign, optimal_design
-from ..simulation import Runs, simulate
+from ..simulation import Runs, simulate, true_effect
 from ._scores import Row, Scores
 from ._table import format_rows
 
@@ -40,7 +42,11 @@ _MOST_FAILURES = 0.01
 
 
 def usual_candidates(
-    window: int = 200, burn_in: int | None = None, *, quick: bool = False
+    window: int = 200,
+    burn_in: int | None = None,
+    *,
+    quick: bool = False,
+    system: System | None = None,
 ) -> dict[str, tuple[Design, Estimator]]:
     """The pairs of a design and an estimator that `compare` tries by default.
 
@@ -53,6 +59,8 @@ def usual_candidates(
         window: the steps in each of the switchback's windows.
         burn_in: the steps dropped from the start of each; a quarter of the window by default.
         quick: whether to give only the first six.
+        system: for a `Simulator`, the coin and the switchback also come with `LSTD`, and pairs
+            that need a model, or observations that it lacks, are left out.
 
     Returns:
         A dict from each candidate's name to its design and estimator.
@@ -73,16 +81,24 @@ def usual_candidates(
         f"switchback {window}, MLE": (switchback, MLE()),
         "oracle, MLE": (Oracle(), MLE()),
     }
-    if quick:
-        return candidates
     weighted = HorvitzThompson(carryover, normalised=True)
-    return candidates | {
+    slower: dict[str, tuple[Design, Estimator]] = {
         "online, MLE": (Online(), MLE()),
         "regenerative, average": (Regenerative(), CycleAverage()),
         "online regenerative, average": (OnlineRegenerative(), CycleAverage()),
         "coin, differences in Q": (coin, DifferencesInQ()),
         f"optimal switchback {carryover}, Hájek": (OptimalSwitchback(carryover), weighted),
     }
+    candidates |= {} if quick else slower
+    if not isinstance(system, Simulator):
+        return candidates
+    del candidates["oracle, MLE"]
+    candidates.pop("regenerative, average", None)
+    if system.observe is None:
+        candidates = {name: x for name, x in candidates.items() if not needs_only_tally(x[1])}
+        candidates.pop("online regenerative, average", None)
+    with_lstd = {"coin, LSTD": (coin, LSTD()), f"switchback {window}, LSTD": (switchback, LSTD())}
+    return candidates | with_lstd
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -91,9 +107,11 @@ class Comparison:
 
     Attributes:
         effect: the true effect: a scalar for two arms, else an entry for each arm after arm 0.
-        optimal: the model's optimal design, whose variance V* is the benchmark for the scores.
+        optimal: the model's optimal design, whose variance V* is the benchmark for the scores. A
+            simulator has None.
         steps: the length of each run.
         runs: what `simulate` gave for each candidate, by name.
+        effect_error: the Monte Carlo error of a simulated `effect`.
 
     Examples:
         >>> import jax, jaxtemporal as jt
@@ -105,9 +123,10 @@ class Comparison:
     """
 
     effect: Float[Array, "*effects"]
-    optimal: OptimalDesign
+    optimal: OptimalDesign | None
     steps: int
     runs: dict[str, Runs]
+    effect_error: Float[Array, "*effects"] | float = 0.0
 
     def table(self) -> list[Row]:
         """Score the candidates.
@@ -123,7 +142,11 @@ class Comparison:
             >>> {row["design"]: round(row["rmse"], 1) for row in result.table()}
             {'average': 3.7, 'MLE': 0.2}
         """
-        return self._rows(float(self.optimal.variance) / self.steps)
+        rows = self._rows(float(self.optimal.variance) / self.steps if self.optimal else math.nan)
+        errors = np.broadcast_to(self.effect_error, np.shape(self.effect)).ravel()
+        for row in rows:
+            row["bias_error"] = math.hypot(row["bias_error"], errors[row["arm"] - 1])
+        return rows
 
     def _rows(self, least_mse: float) -> list[Row]:
         effects, rows = np.ravel(self.effect), []
@@ -169,10 +192,14 @@ class Comparison:
 
     def __repr__(self) -> str:
         rows = self.table()
+        known = f"True effect: {format_numbers(self.effect)}"
+        if np.any(self.effect_error):
+            known += f" (standard error {np.max(self.effect_error):.2g})"
+        if (best := self.optimal) is not None:
+            known += f"\nLeast variance: V* = {best.variance:.6g} (gap {best.gap:.0e})\n\n"
+            known += f"Optimal policy, in percent:\n{_format_policy(best)}"
         return (
-            f"True effect: {format_numbers(self.effect)}\n"
-            f"Least variance: V* = {self.optimal.variance:.6g} (gap {self.optimal.gap:.0e})\n\n"
-            f"Optimal policy, in percent:\n{_format_policy(self.optimal)}\n\n"
+            f"{known}\n\n"
             f"{rows[0]['replications']:,} runs of {self.steps:,} steps:\n"
             f"{format_table(format_rows(rows))}\n\n{self.verdict()}"
         )
@@ -180,21 +207,21 @@ class Comparison:
 
 def compare(
     key: PRNGKeyArray,
-    model: Model,
+    model: System,
     candidates: Mapping[str, tuple[Design, Estimator]] | None = None,
     *,
     steps: int = 100_000,
     replications: int = 2000,
     progress: Callable[[int], object] | None = None,
 ) -> Comparison:
-    """Simulate several designs on one model, and score them against its optimal design.
+    """Simulate several designs on one system, and score them against its true effect.
 
     All the candidates use the same key, and so the same random numbers. Unlike `sweep`, this pairs
     each design with its own estimator and keeps every run.
 
     Args:
         key: a JAX random key.
-        model: the system. A `Simulator` will not do, since it has no optimal design.
+        model: the system. A `Simulator` has no optimal design, and its effect is simulated too.
         candidates: a design and an estimator for each name; `usual_candidates()` by default.
         steps: the length of each run.
         replications: the number of runs of each candidate.
@@ -213,17 +240,20 @@ def compare(
         >>> print(result.verdict().partition(".")[0])
         'MLE' has the least error
     """
-    candidates = usual_candidates() if candidates is None else candidates
+    check_system(model)
+    candidates = usual_candidates(system=model) if candidates is None else candidates
     pairs = candidates.values() if isinstance(candidates, Mapping) else ()
     if not (pairs and all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs)):
         raise TypeError("candidates must be a dict of the form {name: (design, estimator)}.")
     steps = as_count(steps, "steps")
-    effect, optimal = treatment_effect(model), optimal_design(model)
+    replications = as_count(replications, "replications")
+    truth = true_effect(key, model, steps, replications)
+    optimal = optimal_design(model) if isinstance(model, Model) else None
     runs = {
         name: simulate(key, model, *pair, steps=steps, replications=replications, progress=progress)
         for name, pair in candidates.items()
     }
-    return Comparison(effect, optimal, steps, runs)
+    return Comparison(truth.estimate, optimal, steps, runs, truth.standard_error)
 
 
 def _format_policy(optimal: OptimalDesign) -> str:

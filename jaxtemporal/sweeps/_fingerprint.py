@@ -25,7 +25,7 @@ import jax
 import numpy as np
 
 from .._backend import Traced
-from ..markov import Graph, Pattern
+from ..markov import Graph, Pattern, Simulator, System
 
 # Code from these packages and from the standard library counts by its name alone.
 _LIBRARIES = {"chex", "equinox", "jax", "jaxlib", "jaxtemporal", "numpy", "optax", "scipy"}
@@ -47,6 +47,13 @@ def fingerprint(value: object) -> str:
 
     visit(value, set())
     return hashed.hexdigest()
+
+
+def as_in_version_1(system: System) -> System:
+    """Without the features and covariates that `ride_hailing` has since gained."""
+    if not isinstance(system, Simulator):
+        return system
+    return system.with_fields(step=system.step.only_first(2), features=None)
 
 
 def _label_and_children(value: object) -> tuple[object, Iterable[object]]:

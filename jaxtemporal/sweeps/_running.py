@@ -28,7 +28,7 @@ from ._scores import Record
 
 Tree = TypeVar("Tree")
 
-VERSION = 1
+VERSION = 2
 # A killed sweep loses one chunk, so a chunk gives each core or card only seconds of work. Long runs
 # are limited by their steps. Short runs, whose time goes on launches, are limited by their tiles.
 _STEPS_A_CHUNK = 2**30
@@ -150,10 +150,14 @@ def _on_first(work: Callable[[], Tree]) -> Tree | None:
 
 
 class Folder(NamedTuple):
-    """The files of one sweep, and the fingerprints of its arguments, which every file repeats."""
+    """The files of one sweep, and the fingerprints of its arguments, which every file repeats.
+
+    `former_models` is the models' fingerprint as version 1 would have it.
+    """
 
     path: Path
     fingerprints: dict[str, str]
+    former_models: str
 
     def read(self, empty: list[Record]) -> list[Record]:
         """Each simulation's saved record, or else its empty one. Refuses another sweep's files."""
@@ -173,6 +177,8 @@ class Folder(NamedTuple):
         saved = {}
         for file in sorted(self.path.glob("simulation-*.npz")):
             number, found, record = unpack(file.read_bytes(), VERSION, _parse, file, damaged)
+            if np.isnan(record.truth).all() and found.get("models") == self.former_models:
+                found["models"] = self.fingerprints["models"]
             if names := [name for name, own in self.fingerprints.items() if found.get(name) != own]:
                 raise ValueError(
                     f"{str(self.path)!r} holds a different sweep: it had other "
@@ -183,5 +189,8 @@ class Folder(NamedTuple):
 
 
 def _parse(archive: Mapping[str, np.ndarray]) -> tuple[int, dict[str, str], Record]:
-    record = Record(*(archive[name] for name in Record._fields))
+    arrays = dict(archive)
+    if int(archive["version"]) == 1:
+        arrays["truth"] = np.full((2, archive["origin"].shape[-1]), np.nan)
+    record = Record(*(arrays[name] for name in Record._fields))
     return int(archive["number"]), json.loads(str(archive["sweep"])), record

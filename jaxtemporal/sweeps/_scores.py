@@ -24,9 +24,9 @@ from jaxtyping import ArrayLike, Float, Int, PRNGKeyArray
 
 from .._base import MOST_STEPS, SolveError, Status
 from ..inference import Estimate
-from ..markov import Model, System, treatment_effect
+from ..markov import Model, System
 from ..optimal import optimal_design
-from ..simulation import Outcome, Runs, simulated_effect
+from ..simulation import Outcome, Runs, long_run_effect, true_effect
 
 Row = dict[str, Any]
 
@@ -43,35 +43,35 @@ _STATUS_CODES = 16
 MOST_KEPT = 2048
 
 
-class Truth(NamedTuple):
-    """What runs are scored against: the effects, their standard errors, and V* or NaN."""
-
-    effect: Float[np.ndarray, " effects"]
-    error: Float[np.ndarray, " effects"]
-    least_variance: float
-
-
-def find_truth(
-    key: PRNGKeyArray, name: Hashable, system: System, horizon: int, replications: int
-) -> Truth:
-    """Solved for a model, and simulated for a simulator."""
-    if not isinstance(system, Model):
-        # Each arm takes as many steps as a design does, in fewer runs: enough of them for a
-        # standard error, and each long enough to forget its start.
-        runs = min(max(replications // 4, 16), 128)
-        steps = min(max(horizon * replications // runs, horizon, 100_000), MOST_STEPS)
-        found = simulated_effect(jax.random.fold_in(key, 1), system, steps=steps, replications=runs)
-        effect, error = np.array([found.estimate, found.standard_error], float).reshape(2, -1)
-        return Truth(effect, error, math.nan)
+def truth_of(
+    key: PRNGKeyArray, name: Hashable, system: System, steps: int, runs: int
+) -> np.ndarray:
+    """What runs are scored against: a row of effects, and a row of their standard errors."""
     try:
-        effect = np.asarray(treatment_effect(system), float).reshape(-1)
+        return _as_rows(true_effect(key, system, steps, runs))
     except SolveError as failure:
         raise SolveError(failure.status, f"Model {name!r}, {failure.subject.lower()}") from None
+
+
+def truth_of_version_1(key: PRNGKeyArray, system: System, longest: int, runs: int) -> np.ndarray:
+    """What the runs in a file of that version were scored against, which it does not hold."""
+    if isinstance(system, Model):
+        return _as_rows(true_effect(key, system, longest))
+    fewer = min(max(runs // 4, 16), 128)
+    steps = min(max(longest * runs // fewer, longest, 100_000), MOST_STEPS)
+    return _as_rows(long_run_effect(jax.random.fold_in(key, 1), system, steps, fewer))
+
+
+def _as_rows(found: Estimate) -> np.ndarray:
+    return np.array([found.estimate, found.standard_error], float).reshape(2, -1)
+
+
+def least_variance(system: System) -> float:
+    """V*, or NaN if there is none to be had."""
     try:
-        least_variance = float(optimal_design(system).variance)
+        return float(optimal_design(system).variance) if isinstance(system, Model) else math.nan
     except SolveError:
-        least_variance = math.nan
-    return Truth(effect, np.zeros_like(effect), least_variance)
+        return math.nan
 
 
 class Scores(NamedTuple):
@@ -171,6 +171,7 @@ class Record(NamedTuple):
     """What is kept of a simulation's first `done` replications. The fields are those of its file.
 
     `origin`, `sums` and `statuses` are its `Scores`, and `kept` has its earliest estimates.
+    `truth` is what they are scored against, or NaN until that is known; see `truth_of`.
     """
 
     done: Int[np.ndarray, ""]
@@ -179,19 +180,21 @@ class Record(NamedTuple):
     statuses: Int[np.ndarray, "horizons estimators codes"]
     kept: Float[np.ndarray, "kept horizons estimators effects"]
     visits: Int[np.ndarray, "horizons A S"]
+    truth: Float[np.ndarray, "2 effects"]
 
     @staticmethod
     def empty(model: System, horizons: int, estimators: int, replications: int) -> "Record":
         shape = horizons, estimators, model.num_arms - 1
         kept = np.full((min(replications, MOST_KEPT), *shape), np.nan, model.dtype)
         visits = np.zeros((horizons, model.num_arms, model.num_states), np.int64)
-        return Record(np.array(0, np.int64), *Scores.empty(*shape), kept, visits)
+        unknown = np.full((2, shape[-1]), np.nan)
+        return Record(np.array(0, np.int64), *Scores.empty(*shape), kept, visits, unknown)
 
     @property
     def scores(self) -> Scores:
         return Scores(self.origin, self.sums, self.statuses)
 
-    def add(self, outcomes: list[Outcome], effect: ArrayLike) -> "Record":
+    def add(self, outcomes: list[Outcome]) -> "Record":
         """With the next replications, given their outcome at each horizon."""
         estimates = [estimate for outcome in outcomes for estimate in outcome.estimates]
         runs = jax.tree.map(lambda *leaves: np.stack(leaves, axis=1), *estimates)
@@ -199,4 +202,5 @@ class Record(NamedTuple):
         room = kept[self.done : done]
         room[:] = runs.estimate[: len(room)].reshape(room.shape)
         visits = np.stack([outcome.visits.sum(axis=0, dtype=np.int64) for outcome in outcomes])
-        return Record(done, *self.scores.add(runs, effect), kept, self.visits + visits)
+        scores = self.scores.add(runs, self.truth[0])
+        return Record(done, *scores, kept, self.visits + visits, self.truth)

@@ -22,13 +22,13 @@ from tqdm import tqdm
 from .._backend import check_memory, is_eager
 from .._base import as_count
 from ..designs import Design
-from ..estimators import MLE, Estimator, check_estimator
+from ..estimators import Estimator, check_estimator
 from ..markov import System
-from ..simulation import PlannedDesign, as_law, can_checkpoint, check_key, make_plan
-from ._fingerprint import fingerprint
+from ..simulation import PlannedDesign, as_law, can_checkpoint, check_key, estimator_for, make_plan
+from ._fingerprint import as_in_version_1, fingerprint
 from ._grid import MOST_ROWS, NAMES, Point, as_names, coordinate_columns, name_of, numbered
 from ._running import Folder, Simulation, check_processes_agree, run_in_chunks
-from ._scores import MOST_KEPT, Record, Row, Truth, find_truth
+from ._scores import MOST_KEPT, Record, Row, least_variance, truth_of, truth_of_version_1
 from ._stacks import members, unstacked
 from ._table import Sample, Table
 
@@ -57,7 +57,8 @@ def sweep(
     after n steps. Its `relative_mse` is n·MSE / V*, where V* is the variance of `optimal_design`.
 
     Designs share their random numbers. Estimators share one simulation, and so do horizons unless
-    the design depends on them or the system is a `Simulator`, whose true effect is simulated too.
+    the design depends on them or the system is a `Simulator`, whose true effect is by default
+    that of `simulated_effect`, at each horizon.
     For a fixed design, a row summarises the same runs that `simulate` gives with the same key. The
     work is spread over all devices, and over all processes joined by `jax.distributed`.
 
@@ -68,7 +69,7 @@ def sweep(
             as `grid` makes, also give the table a column for each field.
         designs: one design, a list, a stack or a dict. Without a dict, each is named after its
             arguments. A stack within a list or a dict counts as several too.
-        estimators: the same for estimators; `MLE()` by default.
+        estimators: the same for estimators; by default that of `simulate`.
         steps: one horizon, or several, which are rounded to whole numbers.
         replications: the number of runs behind each row.
         start: the first state or its distribution, as in `simulate`.
@@ -103,7 +104,10 @@ def sweep(
     models = _named(models, System, "models")
     split = functools.partial(unstacked, system=next(iter(models.values())), steps=horizons[-1])
     designs = _named(designs, Design, "designs", split)
-    estimators = _named(MLE() if estimators is None else estimators, Estimator, "estimators", split)
+    if estimators is None:
+        defaults = (estimator_for(each, None) for each in models.values())
+        estimators = list({type(each): each for each in defaults}.values())
+    estimators = _named(estimators, Estimator, "estimators", split)
     axes = {"models": models, "designs": designs, "estimators": estimators}
     listed = {plural: list(axis.values()) for plural, axis in axes.items()}
     if not is_eager(key, listed):
@@ -125,12 +129,21 @@ def sweep(
         fingerprints = {name: fingerprint(value) for name, value in arguments.items()}
         check_processes_agree(fingerprints | {"save settings": fingerprint(save is None)})
     if save is not None:
-        folder = Folder(Path(save).expanduser(), fingerprints)
+        former = fingerprint([*map(as_in_version_1, models.values())])
+        folder = Folder(Path(save).expanduser(), fingerprints, former)
         records = folder.read(records)
 
-    truths = {
-        name: find_truth(key, name, models[name], horizons[-1], replications) for name in models
-    }
+    @functools.cache
+    def truth(name: Hashable, steps: int, was_saved: bool) -> np.ndarray:
+        if was_saved:
+            return truth_of_version_1(key, models[name], horizons[-1], replications)
+        return truth_of(key, name, models[name], steps, replications)
+
+    for each, record in zip(simulations, records, strict=True):
+        if np.isnan(record.truth).all():
+            found = truth(each.model_name, each.horizons[-1], bool(record.done))
+            records[each.number] = record._replace(truth=found)
+    bounds = {name: least_variance(model) for name, model in models.items()}
     done = [int(record.done) for record in records]
     with tqdm(
         total=sum(replications * each.horizons[-1] for each in simulations),
@@ -143,11 +156,11 @@ def sweep(
         for each, outcomes in run_in_chunks(
             key, simulations, listed["estimators"], start, done, replications, bar.update
         ):
-            record = records[each.number].add(outcomes, truths[each.model_name].effect)
+            record = records[each.number].add(outcomes)
             records[each.number] = record
             if save is not None:
                 folder.write(each.number, record)
-    return _tabulate(simulations, records, truths, list(estimators), coordinates)
+    return _tabulate(simulations, records, bounds, list(estimators), coordinates)
 
 
 def _named(
@@ -236,14 +249,14 @@ def _same(first: PlannedDesign, second: PlannedDesign) -> bool:
 def _tabulate(
     simulations: list[Simulation],
     records: list[Record],
-    truths: dict[Hashable, Truth],
+    bounds: dict[Hashable, float],
     estimator_names: list[Hashable],
     coordinates: list[dict[Hashable, Row]],
 ) -> Table:
     """Rows in the order of the arguments: by model, design, estimator, horizon and arm."""
     by_names: dict[tuple, list[tuple[Row, Sample]]] = {}
     for simulation, record in zip(simulations, records, strict=True):
-        effect, error, least_variance = truths[simulation.model_name]
+        (effect, error), bound = record.truth, bounds[simulation.model_name]
         for index in np.ndindex(record.origin.shape):
             horizon, estimator, arm = index
             steps, visits = simulation.horizons[horizon], record.visits[horizon]
@@ -252,8 +265,8 @@ def _tabulate(
             for columns, name in zip(coordinates, names, strict=True):
                 row |= columns[name]
             row |= {"steps": steps, "arm": arm + 1, "effect": float(effect[arm])}
-            row |= record.scores.columns(index, int(record.done), least_variance / steps)
-            row |= {"least_variance": least_variance, "effect_error": float(error[arm])}
+            row |= record.scores.columns(index, int(record.done), bound / steps)
+            row |= {"least_variance": bound, "effect_error": float(error[arm])}
             row["bias_error"] = math.hypot(row["bias_error"], error[arm])
             sample = Sample(record.kept[:, horizon, estimator, arm], visits / max(visits.sum(), 1))
             by_names.setdefault(names, []).append((row, sample))

@@ -11,16 +11,19 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from .._backend import is_eager, reads_argument
-from .._base import MOST_STEPS, as_count, no_derivative
-from ..designs import Design, schedule_of
-from ..estimators import MLE, Estimator, RunShape, linear_form_of, needs_only_tally
+from .._backend import is_eager
+from .._base import MOST_STEPS, as_count
+from ..designs import Design
+from ..estimators import MLE, Estimator
 from ..exact import exact_error
-from ..markov import Model, by_edge, check_model, treatment_effect
-from ..optimal import normalised_policy
-from ..simulation import Start, make_plan, simulate
+from ..markov import Model, Simulator, System, by_edge, check_system
+from ..simulation import Start, estimator_for, true_effect
+from ._simulated import simulated_error
 
-Models = Model | Sequence[Model]
+Models = System | Sequence[System]
+
+# A simulator's true effect is found once, from this seed.
+_TRUTH_SEED = 0x7207
 
 
 class Objective(eqx.Module):
@@ -31,7 +34,7 @@ class Objective(eqx.Module):
     """
 
     loss: Callable[..., Array]
-    models: Model
+    models: System
     worst: bool = eqx.field(static=True)
     is_pure: bool = eqx.field(static=True, default=True)
 
@@ -94,7 +97,7 @@ def variance(models: Models, *, worst: bool = False) -> Objective:
         >>> print(f"{variance(models.queue(10))(designs.Bernoulli()):.1f}")
         1082.6
     """
-    return Objective(_variance, _stacked(models), bool(worst))
+    return Objective(_variance, _tables(models), bool(worst))
 
 
 def mse(
@@ -126,7 +129,7 @@ def mse(
     loss = eqx.Partial(
         _mse, estimator=estimator, steps=jnp.int32(as_count(steps, "steps")), start=start
     )
-    return Objective(loss, _stacked(models), bool(worst))
+    return Objective(loss, _tables(models), bool(worst))
 
 
 def simulated_mse(
@@ -138,16 +141,16 @@ def simulated_mse(
     start: Start = None,
     worst: bool = False,
 ) -> Objective:
-    """The mean squared error of fresh runs at each call, with its gradient by the score function.
+    """The mean squared error of fresh runs at each call, with an estimate of its gradient.
 
-    It is for what has no formula, such as the MLE in a short run. A failed run counts as the worst
-    of the others, or as an estimate of zero if that is worse. The design must draw at every step,
-    or for windows of one length with probabilities that ignore the state.
+    It is for what has no formula: a simulator, or the MLE in a short run. A failed run counts as
+    the worst of the others, or as an estimate of zero if that is worse. The gradient comes from as
+    many runs again, of designs a little to either side, so any design and estimator will do.
 
     Args:
-        models: one model, a list of them, or a stack such as `posterior` gives.
-        estimator: `MLE()` by default. To tune a burn-in too, leave it out, and tune a pair
-            (design, estimator).
+        models: one model or simulator, a list of them, or a stack such as `posterior` gives.
+        estimator: by default as in `simulate`. To tune its own numbers too, leave it out, and tune
+            a pair (design, estimator).
         steps: the length of a run.
         replications: the runs at each call.
         start: as in `simulate`.
@@ -162,14 +165,15 @@ def simulated_mse(
         >>> print(f"{objective(designs.Bernoulli(), jax.random.key(0)):.2f}")
         0.01
     """
+    steps = as_count(steps, "steps")
     loss = eqx.Partial(
         _simulated_mse,
         estimator=estimator,
-        steps=jnp.int32(as_count(steps, "steps")),
+        steps=jnp.int32(steps),
         replications=as_count(replications, "replications", least=2),
         start=start,
     )
-    return RandomObjective(loss, _stacked(models), bool(worst))
+    return RandomObjective(loss, _with_effects(_stacked(models), steps), bool(worst))
 
 
 def takes_key(function: Callable[..., Any], others: int, has_key: bool = False) -> bool:
@@ -187,12 +191,18 @@ def _variance(model: Model, design: Design) -> Array:
 
 
 def _mse(model: Model, tuned: PyTree, *, estimator: Estimator | None, **options: Any) -> Array:
-    return exact_error(model, *_pair(tuned, estimator), **options).mse.sum()
+    return exact_error(model, *_pair(model, tuned, estimator), **options).mse.sum()
 
 
-def _pair(tuned: PyTree, estimator: Estimator | None) -> tuple[Design, Estimator]:
+def _simulated_mse(
+    system: System, tuned: PyTree, key: Array, *, estimator: Estimator | None, **options: Any
+) -> Array:
+    return simulated_error(key, system, *_pair(system, tuned, estimator), **options)
+
+
+def _pair(system: System, tuned: PyTree, estimator: Estimator | None) -> tuple[Design, Estimator]:
     if not isinstance(tuned, tuple | list):
-        return tuned, MLE() if estimator is None else estimator
+        return tuned, estimator_for(system, estimator)
     if len(tuned) != 2 or estimator is not None:
         raise ValueError(
             "Tune a design, or a pair (design, estimator) if the objective has no estimator."
@@ -200,21 +210,41 @@ def _pair(tuned: PyTree, estimator: Estimator | None) -> tuple[Design, Estimator
     return tuned[0], tuned[1]
 
 
-def _stacked(models: Models) -> Model:
-    if isinstance(models, Model) and len(models.stack_shape) <= 1:
+def _stacked(models: Models) -> System:
+    if isinstance(models, System) and len(models.stack_shape) <= 1:
         return models
     if not isinstance(models, list | tuple) or not models:
         raise TypeError(
             f"models must be a model, a stack or a list of them, not {type(models).__name__}."
         )
     for model in models:
-        check_model(model)
-    forms = {(x.transitions.shape, x.num_features, jax.tree.structure(x)) for x in models}
-    if len(forms) > 1:
+        check_system(model)
+    alike = [_by_edge(each) if isinstance(each, Model) else each for each in models]
+    if len({(jax.tree.structure(x), *map(jnp.shape, jax.tree.leaves(x))) for x in alike}) > 1:
         raise ValueError(
-            "The models must have the same arms, states, features and pattern of moves."
+            "The models must have the same arms, states, features and pattern of moves. Simulators "
+            "may differ only in their arrays, or in the floats of a jax.tree_util.Partial."
         )
-    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *map(_by_edge, models))
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *alike)
+
+
+def _tables(models: Models) -> Model:
+    if not isinstance(stack := _stacked(models), Model):
+        raise TypeError("A simulator has no formulas. Use objectives.simulated_mse.")
+    return stack
+
+
+def _with_effects(systems: System, steps: int) -> System:
+    """Simulators that know their effects, which would otherwise be simulated at every call."""
+    if not isinstance(systems, Simulator):
+        return systems
+
+    def effect(index: tuple[int, ...]) -> Array:
+        member = jax.tree.map(lambda leaf: leaf[index], systems)
+        return true_effect(jax.random.key(_TRUTH_SEED), member, steps).estimate
+
+    effects = jnp.stack([*map(effect, np.ndindex(systems.stack_shape))])
+    return systems.with_fields(effect=effects.reshape(*systems.stack_shape, -1))
 
 
 def _by_edge(model: Model) -> Model:
@@ -222,69 +252,3 @@ def _by_edge(model: Model) -> Model:
         return by_edge(model, leaf) if leaf.ndim > 1 and leaf is not model.features else leaf
 
     return jax.tree.map(spread, model)
-
-
-def _simulated_mse(
-    model: Model, tuned: PyTree, key: Array, *, estimator: Estimator | None, **options: Any
-) -> Float[Array, ""]:
-    """The mean squared error of fresh runs, with its gradient by the score function.
-
-    A run that drew arm a in state x D(a,x) times has score Σ D ∇log p, and the mean loss has
-    gradient E[loss · score]. Taking the other runs' mean from each loss lowers that estimate's
-    noise, and adds no bias.
-    """
-    design, estimator = _pair(tuned, estimator)
-    plan = make_plan(model, design, options["steps"])
-    policy, schedule = normalised_policy(plan.policy), schedule_of(plan.design)
-    if schedule is None or not schedule.is_regular:
-        policy, _ = no_derivative(
-            (policy, plan.design),
-            f"The simulated error of {type(design).__name__}",
-            "Tune a Markov, Bernoulli or Switchback design.",
-        )
-    if _reads_propensities(estimator, model):
-        policy = no_derivative(
-            policy,
-            f"The simulated error of {type(estimator).__name__}, which reads the chances,",
-            "Use objectives.mse.",
-        )
-    fixed = jax.tree.map(lambda x: x if is_eager(x) else lax.stop_gradient(x), plan.design)
-    runs = simulate(key, model, fixed, estimator, **options)
-
-    effect = jnp.ravel(treatment_effect(model))
-    losses = ((runs.estimate.reshape(len(runs.status), -1) - effect[None]) ** 2).sum(axis=1)
-    losses = jnp.where(runs.status == 0, losses, jnp.maximum(jnp.nanmax(losses), (effect**2).sum()))
-    draws = runs.visits.astype(policy.dtype)
-    log_policy = jnp.log(jnp.where(policy > 0, policy, 1))
-    if schedule is not None and schedule.window is not None:
-        # Visits tell how many windows each arm had, but not the states in which they opened.
-        draws = jnp.ceil(draws.sum(axis=2, keepdims=True) / schedule.width.astype(draws.dtype))
-        log_policy = _state_free(log_policy)
-    # Zero in value, with the score as its gradient.
-    scores = (draws * (log_policy - lax.stop_gradient(log_policy))[None]).sum(axis=(1, 2))
-    return losses.mean() + ((losses - losses.mean()) * scores).sum() / (len(losses) - 1)
-
-
-@jax.custom_jvp
-def _state_free(table: Float[Array, "A S"]) -> Float[Array, "A 1"]:
-    """A table's first column. Its derivative is NaN unless all columns are the same."""
-    return table[:, :1]
-
-
-@_state_free.defjvp
-def _state_free_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    (table,), (change,) = primals, tangents
-    return table[:, :1], change[:, :1] * jnp.where((table == table[:, :1]).all(), 1, jnp.nan)
-
-
-def _reads_propensities(estimator: Estimator, model: Model) -> bool:
-    """Whether a given run's estimate may move with the probabilities, which the score misses."""
-    if (form := linear_form_of(estimator)) is not None:
-        return form.weighted
-    shape = RunShape.of(model)
-    block = shape.placeholder()
-
-    def read(propensity: Array) -> PyTree:
-        return estimator.update(estimator.init(shape), block._replace(propensity=propensity))
-
-    return not needs_only_tally(estimator) and reads_argument(read, block.propensity)

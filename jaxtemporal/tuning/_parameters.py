@@ -44,7 +44,7 @@ class Parameters(eqx.Module):
     domains: tuple[Domain, ...] = eqx.field(static=True)
     structure: Any = eqx.field(static=True)
 
-    def __init__(self, design: PyTree) -> None:
+    def __init__(self, design: PyTree, may_be_fixed: bool = False) -> None:
         parts = jax.tree.leaves(design, is_leaf=lambda node: isinstance(node, Part))
         if not any(isinstance(part, Part) for part in parts):
             raise TypeError(
@@ -54,11 +54,11 @@ class Parameters(eqx.Module):
         design, domains = _with_domains(design, Domain.REAL)
         leaves, self.structure = jax.tree.flatten(design)
         self.domains = tuple(domains)
-        if set(domains) <= {Domain.FIXED}:
+        if set(domains) <= {Domain.FIXED} and not may_be_fixed:
             names = " with ".join(type(part).__name__ for part in parts)
             raise TypeError(
                 f"{names} is not differentiable: it has no probability, window or burn-in to tune. "
-                "Tune a Markov, Bernoulli or Switchback design."
+                "Tune a Policy, Markov, Bernoulli or Switchback design."
             )
         self.leaves = [
             leaf
@@ -133,7 +133,7 @@ def _with_domains(node: PyTree, domain: Domain) -> tuple[PyTree, list[Domain]]:
     if domain is Domain.FIXED or getattr(node, "is_data", False):
         return node, [Domain.FIXED] * len(jax.tree.leaves(node))
     if jax.tree_util.all_leaves([node]):
-        free = domain is not Domain.REAL or eqx.is_inexact_array_like(node)
+        free = domain is not Domain.REAL or isinstance(node, float) or eqx.is_inexact_array(node)
         return node, [domain if free else Domain.FIXED]
     if node is None:
         return None, []

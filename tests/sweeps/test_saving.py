@@ -108,7 +108,7 @@ def test_files_that_cannot_be_read_are_named(tmp_path):
     with pytest.raises(ValueError, match=r"000001\.npz' is damaged"):
         sweep(tmp_path)
     np.savez(file, version=_running.VERSION + 1)
-    with pytest.raises(ValueError, match="format version 2"):
+    with pytest.raises(ValueError, match="format version 3"):
         sweep(tmp_path)
     with pytest.raises(ValueError, match="must name a folder"):
         sweep(file)

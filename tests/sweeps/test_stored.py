@@ -21,7 +21,7 @@ import jaxtemporal as jt
 from jaxtemporal import designs, estimators, fit, models
 from jaxtemporal.designs import DRAW, HOLD, Online, Switchback
 from jaxtemporal.estimators import MLE, Estimate, SampleAverage
-from jaxtemporal.sweeps._fingerprint import fingerprint
+from jaxtemporal.sweeps._fingerprint import as_in_version_1, fingerprint
 
 HERE = Path(__file__).parent
 same_python = pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="bytecode of Python 3.11")
@@ -213,7 +213,7 @@ def own_sweep(folder):
 def test_fingerprints_are_those_of_version_1(group, bits):
     expected = json.loads((HERE / "version-1-fingerprints.json").read_text())
     with jax.enable_x64(bits == 64):
-        found = {name: fingerprint(value)[:16] for name, value in group().items()}
+        found = {name: fingerprint(as_in_version_1(value))[:16] for name, value in group().items()}
     assert found == expected[f"{group.__name__}, {bits} bits"]
 
 

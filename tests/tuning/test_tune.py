@@ -118,14 +118,14 @@ def test_posterior_draws_scatter_like_the_estimate():
 
 
 @pytest.mark.parametrize(
-    "build",
+    ("build", "estimator"),
     [
-        lambda p: designs.Markov([[p, 0.5], [1 - p, 0.5]]),
-        lambda p: designs.Switchback(7, probability=p),
+        (lambda p: designs.Markov([[p, 0.5], [1 - p, 0.5]]), estimators.SampleAverage()),
+        (lambda p: designs.Switchback(7, probability=p), estimators.HorvitzThompson(3)),
     ],
 )
-def test_the_score_function_gives_the_gradient_of_the_error(build):
-    model, estimator = models.two_state(), estimators.SampleAverage()
+def test_simulation_gives_the_gradient_of_the_error(build, estimator):
+    model = models.two_state()
     simulated = objectives.simulated_mse(model, estimator, steps=600, replications=2048)
     slope = jax.jit(jax.grad(lambda p, key: simulated(build(p), key)))
     slopes = [slope(0.3, key) for key in jax.random.split(KEY, 100)]
@@ -166,5 +166,6 @@ def test_faults_are_named():
         jt.tune(lambda design: design.probability, designs.Bernoulli(), private)
     with pytest.raises(ValueError, match="random objective needs a key"):
         tune(objectives.simulated_mse(dense_model()))
-    with pytest.raises(TypeError, match="HorvitzThompson, which reads the chances"):
-        tune(objectives.simulated_mse(dense_model(), estimators.HorvitzThompson(1)), key=KEY)
+    with pytest.raises(TypeError, match="Online holds fixed"):
+        error = objectives.simulated_mse(dense_model(), steps=100, replications=2)
+        jax.eval_shape(jax.grad(lambda x: error(designs.Online(exploration=x), KEY)), 1.0)

@@ -224,6 +224,7 @@ def analyze(
     covariates: Names = None,
     randomised: bool = False,
     estimators: Sequence[Estimator] = (),
+    probability: str | None = None,
 ) -> Analysis:
     """Estimate each arm's long-run effect on each metric's mean per step, against the control.
 
@@ -247,6 +248,8 @@ def analyze(
         randomised: say that the arms were drawn with no regard to the state, so that it goes
             unchecked.
         estimators: more rows for the table, such as `LSTD()` or your own.
+        probability: for those estimators, the column of each window's probability of getting its
+            arm.
 
     Returns:
         Each method's estimate and interval, the checks, and the headline with its reason.
@@ -267,6 +270,8 @@ def analyze(
     estimators = estimators if isinstance(estimators, list | tuple) else [estimators]  # type: ignore[list-item]
     for each in estimators:
         check_estimator(each)
+    if probability is not None and not estimators:
+        raise ValueError("Only estimators read probability. Give some, such as [LSTD()].")
     logs = read_logs(
         source,
         time=time,
@@ -278,6 +283,7 @@ def analyze(
         step=step,
         window=window,
         control=control,
+        probability=probability,
     )
     findings, arms, dropped, notes = {}, set(), Counter[str](), []
     for own, log in zip(metrics, logs, strict=True):

@@ -46,6 +46,8 @@ class FixedEffects:
     def __init__(self, effects: list[Labels], trend: np.ndarray, weights: np.ndarray) -> None:
         from scipy.sparse import csr_array
 
+        # Whether the arms' shares change in stages.
+        self.ramped = False
         self.cost = sum(each.cost for each in effects)
         ends = np.cumsum([each.codes.max() + 1 for each in effects])
         places = [each.codes + end for each, end in zip(effects, [0, *ends], strict=False)]
@@ -111,6 +113,7 @@ class FixedEffects:
             trend = time * ("period" in effects)
             found = FixedEffects(used or [Labels(0 * unit, 0)], trend, weights)
             if not retreats or found.residuals(arms[np.ptp(arms, axis=1) > 0]).any(axis=1).all():
+                found.ramped = bool(stages.any())
                 return found, warning
             del effects[name := retreats.pop(0)]
             # Giving up an effect that only refines others needs no warning.

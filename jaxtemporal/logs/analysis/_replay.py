@@ -52,10 +52,8 @@ def _as_block(log: Log, assignment: Assignment, metric: Metric, states: np.ndarr
     at = np.flatnonzero(log.linked | (not log.state))
     reward = as_one_series(log, metric) if isinstance(metric, Ratio) else series_of(log, metric)[0]
     covariates = np.reshape([each[at] for each in log.covariates.values()], (-1, len(at)))
-    # As covariates, the parts that the unit and time explain stand in for all their indicators.
-    effects, _ = FixedEffects.of(log, at, assignment.cluster[at], np.ones(len(at)))
-    columns = np.vstack([reward[at], log.indicators(at), log.features(at), covariates])
-    covariates = np.vstack([covariates, columns - effects.residuals(columns)])
+    if log.probability is None:
+        covariates = _with_fixed_effects(log, at, assignment, reward, covariates)
     if assignment.shared:
         most = _TURNS_A_BATCH * thresholds.MOST_BATCHES
         length = max(assignment.num_clusters // most, _WINDOWS_A_TURN)
@@ -65,9 +63,24 @@ def _as_block(log: Log, assignment: Assignment, metric: Metric, states: np.ndarr
     openings = starts_of(np.diff(log.window[at]) != 0)
     window = step[openings].repeat(np.diff(openings, append=len(at)))
     arm, shares = assignment.arm[at], np.bincount(assignment.arm[assignment.openings])
-    moves = states[at], arm, (shares / shares.sum())[arm], reward[at], states[after]
+    propensity = (shares / shares.sum())[arm] if log.probability is None else log.probability[at]
+    moves = states[at], arm, propensity, reward[at], states[after]
     features = log.features(at).T, log.features(after).T, covariates.T
     return Block(step, *moves, window, step >= 0, *features)
+
+
+def _with_fixed_effects(
+    log: Log, at: np.ndarray, assignment: Assignment, reward: np.ndarray, covariates: np.ndarray
+) -> np.ndarray:
+    """The parts that the unit and the time explain stand in for all their indicators.
+
+    One unit with no calendar and no ramp has none, and is read as a simulator's run would be.
+    """
+    effects, _ = FixedEffects.of(log, at, assignment.cluster[at], np.ones(len(at)))
+    if len(log.unit_names) == 1 and log.hour is None and not effects.ramped:
+        return covariates
+    columns = np.vstack([reward[at], log.indicators(at), log.features(at), covariates])
+    return np.vstack([covariates, columns - effects.residuals(columns)])
 
 
 def _cut(steps: Block) -> Iterator[Block]:

@@ -47,6 +47,7 @@ def read_logs(
     step: Duration | None = None,
     window: Duration | None = None,
     control: object = None,
+    probability: str | None = None,
 ) -> Iterator[Log]:
     """Read a frame or a file as one entry a step. docs/reading-logs.md has the rules.
 
@@ -66,6 +67,7 @@ def read_logs(
         window: how long an arm is held, as a duration or a column of labels. By default it is
             inferred from the arm's switches.
         control: the control arm, if its name does not show it.
+        probability: the column of each window's probability of getting its arm.
 
     Yields:
         Each metric's steps, sorted by unit and time, with counts of what was left out.
@@ -82,7 +84,11 @@ def read_logs(
     """
     outcomes = as_names(name for each in metrics for name in each if name is not None)
     state, covariates = as_names(state), as_names(covariates)
-    names = [name for name in (time, arm, unit, *outcomes, *state, *covariates) if name is not None]
+    names = [
+        name
+        for name in (time, arm, unit, *outcomes, *state, *covariates, probability)
+        if name is not None
+    ]
     try:
         table = open_table(source, [*names, window] if isinstance(window, str) else names)
         _check_names(table, names, time, arm, state)
@@ -96,6 +102,8 @@ def read_logs(
         labels = {name: _add_state(rows, table.column(name)) for name in state}
         for name in covariates:
             _add_covariate(rows, table.column(name))
+        if probability is not None:
+            rows["probability", probability] = _read_probabilities(table.column(probability))
     except (pl.exceptions.PolarsError, PermissionError) as error:
         cause = str(error).strip().splitlines()[0]
         raise ValueError(
@@ -159,6 +167,7 @@ def _as_log(
         state=rows.named("state"),
         state_labels={name: own for name, own in labels.items() if own is not None},
         covariates=rows.named("covariate"),
+        probability=next(iter(rows.named("probability").values()), None),
         window_length=window_length,
         dropped=rows.dropped,
         notes=tuple(rows.notes),
@@ -233,6 +242,13 @@ def _add_covariate(rows: Rows, column: Column) -> None:
         )
     for code, label in enumerate(labels[1:], 1):
         rows["covariate", f"{column.name} = {label}"] = np.where(codes < 0, np.nan, codes == code)
+
+
+def _read_probabilities(column: Column) -> np.ndarray:
+    values = read_numbers(column)
+    if (invalid := values[(values <= 0) | (values > 1)]).size:
+        raise ValueError(f"{column.name!r} must be above 0 and at most 1, but has {invalid[0]:g}.")
+    return values
 
 
 def _drop_unplaced(rows: Rows) -> None:
