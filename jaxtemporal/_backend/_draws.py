@@ -10,6 +10,7 @@ Draws inside the function's own loops and branches are left to JAX.
 """
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,8 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 from jaxtyping import Array
+
+from ._rewriting import interpret
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
@@ -61,31 +64,18 @@ def split_draws(function: Callable[..., Any], key: Array, *rest: Any) -> tuple[C
 
 
 def evaluate(jaxpr: Jaxpr, *inputs: Any) -> list[Any]:
-    """Run traced operations on their constants and then their arguments."""
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
-
-    def read(atom: Any) -> Any:
-        return values[atom] if isinstance(atom, Var) else atom.val
-
-    for step in jaxpr.eqns:
-        values.update(zip(step.outvars, _apply(jaxpr, step, *map(read, step.invars)), strict=True))
-    return [*map(read, jaxpr.outvars)]
+    """Run traced operations on their constants and then their arguments, with our own hash."""
+    return interpret(_draw, jaxpr, *inputs)
 
 
-def _apply(jaxpr: Jaxpr, step: JaxprEqn, *inputs: Any) -> list[Any]:
+def _draw(step: JaxprEqn, *inputs: Any) -> Array | None:
     name, options = step.primitive.name, step.params
-    if name == "jit":
-        return evaluate(options["jaxpr"].jaxpr, *options["jaxpr"].consts, *inputs)
-    if name in ("random_bits", "random_split") and _is_threefry(inputs[0]):
-        left, right = _hash(inputs[0], options["shape"])
-        if name == "random_split":
-            return [jax.random.wrap_key_data(jnp.stack([left, right], -1), impl="threefry2x32")]
-        if options["bit_width"] == 32:
-            return [left ^ right]
-    # JAX itself runs any other operation, since the way to bind one changes between its releases.
-    variables = {atom: x for atom, x in zip(step.invars, inputs, strict=True) if isinstance(atom, Var)}
-    alone = jaxpr.replace(constvars=[], invars=[*variables], outvars=step.outvars, eqns=[step])
-    return jax.core.eval_jaxpr(alone, (), *variables.values())
+    if name == "random_split" and _is_threefry(inputs[0]):
+        words = jnp.stack(_hash(inputs[0], options["shape"]), -1)
+        return jax.random.wrap_key_data(words, impl="threefry2x32")
+    if name == "random_bits" and options["bit_width"] == 32 and _is_threefry(inputs[0]):
+        return operator.xor(*_hash(inputs[0], options["shape"]))
+    return None
 
 
 def _is_threefry(key: Array) -> bool:

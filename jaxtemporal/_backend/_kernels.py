@@ -6,6 +6,7 @@ vectorise over it. Code written with these helpers runs in either layout.
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -120,6 +121,21 @@ def scan_steps(
         return lax.scan(take, carry, steps, unroll=_UNROLLED)
     scan = functools.partial(lax.scan, take)
     return as_one_kernel(scan, carry, steps) if whole else scan(carry, steps)
+
+
+def sum_of_products(
+    left: Float[Array, "T I lanes"], right: Float[Array, "T J lanes"]
+) -> Float[Array, "I J lanes"]:
+    """Of each step's outer product. In one sum, a CPU would first write all of them out."""
+    if not on_cpu():
+        return fused_sum(left[:, :, None] * right[:, None], 0)
+
+    def add(total: Array, steps: tuple[Array, Array]) -> tuple[Array, None]:
+        return total + add_up(x[:, None] * y[None] for x, y in zip(*steps, strict=True)), None
+
+    together = math.gcd(len(left), 4)
+    groups = tuple(each.reshape(-1, together, *each.shape[1:]) for each in (left, right))
+    return scan_steps(add, jnp.zeros((left.shape[1], *right.shape[1:]), left.dtype), groups)[0]
 
 
 def blocks_at_once(lanes: int) -> int:

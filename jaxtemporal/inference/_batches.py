@@ -13,7 +13,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from .._backend import einsum, fused_sum, matmul
+from .._backend import einsum, fused_sum, matmul, sum_of_products
 from .._base import bit_length
 from ..markov import Block
 from ._thresholds import MOST_BATCHES
@@ -136,7 +136,7 @@ def _add_products(sums: Array, left: Array, right: Array, places: _Places) -> Ar
         if sums.shape[-1] == 1:
             row = matmul(kept[..., 0].T, right[..., 0])
         else:
-            row = fused_sum(kept[:, :, None] * right[:, None], 0)
+            row = sum_of_products(kept, right)
         return _add_row(sums, batch, row.reshape(sums.shape[1:]))
 
     return places.for_each_batch(add_batch, sums)

@@ -33,7 +33,7 @@ class Frame(Protocol):
 
 
 # A table: a frame, or the path of a file.
-Source = Frame | str | os.PathLike[str]
+Source = Frame | dict[str, Any] | str | os.PathLike[str]
 
 
 class Heading(str):

@@ -80,7 +80,7 @@ class Simulator(System):
         self,
         step: Step,
         observe: Reading | None = None,
-        initial: PyTree | Callable[[PRNGKeyArray], PyTree] = None,
+        initial: PyTree | Callable[[PRNGKeyArray], PyTree] = ...,
         *,
         features: Reading | None = None,
         num_states: int | None = None,
@@ -94,6 +94,8 @@ class Simulator(System):
                 raise TypeError(f"{name} must be a function, not {given!r}.")
         if (observe is None) != (num_states is None):
             raise TypeError("Give observe and num_states together, or neither.")
+        if initial is ...:
+            raise TypeError("Give initial: a state, or a function that draws one from a key.")
         states = 1 if num_states is None else num_states
         self.num_states = as_count(states, "num_states", most=MOST_DENSE_STATES)
         self.num_arms = as_count(num_arms, "num_arms", 2, _MOST_ARMS)
@@ -242,12 +244,7 @@ def _checked_state(step: Step, key: PRNGKeyArray, initial: PyTree, arm: Array) -
     """The first state, cast to the dtypes that `step` returns."""
 
     def following(state: PyTree) -> PyTree:
-        try:
-            result = jax.eval_shape(lambda inputs: step(*inputs), (key, state, arm))
-        except (TypeError, AttributeError) as error:
-            if state is None:
-                raise TypeError("Give initial: a state, or a function of a key.") from error
-            raise
+        result = jax.eval_shape(lambda inputs: step(*inputs), (key, state, arm))
         if type(result) not in (tuple, list) or len(result) not in (2, 3):
             raise TypeError(
                 "step must return a pair (next state, reward), or those and covariates, not "

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,16 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from .._backend import BLOCK, MOST_DRAWS, add_up, fused_sum, greatest_in_batch, scatter, split_draws
+from .._backend import (
+    BLOCK,
+    MOST_DRAWS,
+    add_up,
+    fused_sum,
+    greatest_in_batch,
+    scatter,
+    split_draws,
+    with_fused_products,
+)
 from .._base import ratio
 from ..designs import DRAW, HOLD, FeatureDesign
 from ..markov import Simulator, Tally, previous
@@ -47,7 +56,10 @@ class _Hidden(NamedTuple):
 
 
 class _Step(NamedTuple):
-    """What a step records in each lane, with None for what nothing reads."""
+    """What a step records in each lane, with None for what nothing reads.
+
+    The observation is of the state after the step, and the features of the one before it.
+    """
 
     arm: Int[Array, " lanes"]
     propensity: Float[Array, " lanes"] | None
@@ -68,7 +80,7 @@ def for_each_step(
     take: Callable[[Array, Advance, Carry], Carry],
     carry: Carry,
 ) -> Carry:
-    """Fold `take(steps so far, advance, carry)` over a span, drawing a block's numbers at a time."""
+    """Fold `take(steps so far, advance, carry)` over a span. A block's draws come at once."""
     (start, stop), arms = span, jnp.zeros(simulator.num_units, jnp.int32)
     forms = jax.random.key(0, impl="threefry2x32"), simulator.step.results[0], arms
     draw, use = split_draws(simulator.advance, *forms)
@@ -137,11 +149,14 @@ class FunctionDynamics(Dynamics):
         def take(row: Array, advance: Advance, carry: tuple) -> tuple[PyTree, _Step, _Step]:
             state, last, record = carry
             seen, _ = self._in_range(last.observation)
+            features = self._features(state) if with_features else None
             decision = rule.decide(step[row], seen) if rule.ahead is None else rule.ahead[row]
             if design is None:
                 decision, propensity = rule.draw(decision, seen, words[row]), None
             else:
-                decision, propensity = self._draw_on_features(design, decision, last, words[row])
+                decision, propensity = self._draw_on_features(
+                    design, decision, features, last, words[row]
+                )
             arm = jnp.where(decision == HOLD, last.arm, decision % simulator.num_arms)
             arms = arm.reshape(-1, simulator.num_units)
             state, reward, covariates = advance(state, arms)
@@ -151,13 +166,15 @@ class FunctionDynamics(Dynamics):
                 reward.ravel(),
                 _by_lane(covariates) if rule.reads_features else None,
                 self._observations(state),
-                self._features(state) if with_features else None,
+                features,
             )
             # A step is written down a turn late, since XLA would not vectorise its work in place.
             return state, now, write(record, last, (row - 1) % BLOCK)
 
         def write(record: _Step, now: _Step, row: Array) -> _Step:
-            return jax.tree.map(lambda x, y: lax.dynamic_update_index_in_dim(x, y, row, 0), record, now)
+            return jax.tree.map(
+                lambda x, y: lax.dynamic_update_index_in_dim(x, y, row, 0), record, now
+            )
 
         zeros = jnp.zeros((simulator.num_covariates + 1, len(tile.position)), simulator.dtype)
         first = _Step(
@@ -166,13 +183,17 @@ class FunctionDynamics(Dynamics):
             zeros[0],
             zeros[1:] if rule.reads_features else None,
             coding.state_at(tile.position),
-            self._features(tile.hidden.state) if with_features else None,
+            zeros[:1].repeat(simulator.num_features, 0) if with_features else None,
         )
         blank = jax.tree.map(lambda leaf: jnp.zeros((len(step), *leaf.shape), leaf.dtype), first)
         count, start = valid.sum(dtype=jnp.int32), (tile.hidden.state, first, blank)
         span = step[0, 0], step[0, 0] + count
         state, last, steps = for_each_step(simulator, streams, span, take, start)
         steps = write(steps, last, count - 1)
+        following = None
+        if with_features:
+            following = jnp.concatenate([steps.features[1:], blank.features[:1]])
+            following = following.at[count - 1].set(self._features(state))
         seen, _ = self._in_range(steps.observation)
         codes = coding.code(previous(first.observation, seen), steps.arm, seen)
 
@@ -184,22 +205,25 @@ class FunctionDynamics(Dynamics):
         tile = tile._replace(
             sums=tuple(scatter(each, codes, valid, term) for each, term in terms),
             origin=origin,
-            hidden=self._with_faults(tile.hidden._replace(state=state), first, steps, step),
+            hidden=self._with_faults(tile.hidden._replace(state=state), steps, following, step),
             propensity=tile.propensity if design is None else last.propensity,
         )
         extras: tuple = ()
         if rule.reads_features:
-            extras = previous(first.features, steps.features), steps.features, steps.covariates  # type: ignore[arg-type]
+            extras = steps.features, following, steps.covariates
         return tile, Stepped(codes, steps.reward, extras, steps.propensity)
 
     def _draw_on_features(
-        self, design: FeatureDesign, decision: Array, last: _Step, word: Array
+        self, design: FeatureDesign, decision: Array, features: Any, last: _Step, word: Array
     ) -> tuple[Array, Array]:
         """The decision with an arm in place of `DRAW`, and the window's propensity."""
         arms = self.system.num_arms
 
+        def table_at(features: Array) -> Array:
+            return design.table_at(features.T, arms)
+
         def draw() -> tuple[Array, Array]:
-            table = normalised_policy(design.table_at(last.features.T, arms))  # type: ignore[union-attr]
+            table = normalised_policy(with_fused_products(table_at, features))
             arm = draw_arm([each[0] for each in arm_cutoffs(table[None])], word)
             return arm, add_up(jnp.where(arm == each, table[each], 0) for each in range(arms))
 
@@ -210,7 +234,7 @@ class FunctionDynamics(Dynamics):
         )  # type: ignore[arg-type]
         return jnp.where(decision == DRAW, arm, decision), propensity
 
-    def _with_faults(self, hidden: _Hidden, first: _Step, steps: _Step, step: Array) -> _Hidden:
+    def _with_faults(self, hidden: _Hidden, steps: _Step, following: Any, step: Array) -> _Hidden:
         """Faults are rare, so a block is searched for them only if it has one."""
         _, strays = self._in_range(steps.observation)
 
@@ -221,19 +245,21 @@ class FunctionDynamics(Dynamics):
                 sound = test(values).all(axis=tuple(range(1, values.ndim - 1)))
                 return jnp.where(sound, _NEVER, at).min(axis=0)
 
-            before = None if first.features is None else first.features[None]
             found = [
                 earliest(strays, step + 1, jnp.logical_not),
-                jnp.minimum(earliest(before, step[:1]), earliest(steps.features, step + 1)),
+                jnp.minimum(earliest(steps.features, step), earliest(following, step + 1)),
                 *(earliest(x, step) for x in (steps.propensity, steps.reward, steps.covariates)),
             ]
             stray = jnp.take_along_axis(strays, (strays != 0).argmax(axis=0)[None], axis=0)[0]
             stray = jnp.where(hidden.stray != 0, hidden.stray, stray)
             return stray, jnp.minimum(hidden.faults, jnp.stack(found))
 
-        reals = first.features, steps.features, steps.propensity, steps.reward, steps.covariates
+        before = None if following is None else steps.features[:1]  # type: ignore[index]
+        reals = before, following, steps.propensity, steps.reward, steps.covariates
         total = add_up(fused_sum(each, 0).sum() for each in reals if each is not None)
-        suspect = greatest_in_batch(~jnp.isfinite(total) | fused_sum(jnp.int32(strays != 0), 0).any())
+        suspect = greatest_in_batch(
+            ~jnp.isfinite(total) | fused_sum(jnp.int32(strays != 0), 0).any()
+        )
         return _Hidden(hidden.state, *lax.cond(suspect, search, lambda: tuple(hidden[1:])))
 
     def _shared(self, lanes: PyTree) -> PyTree:
@@ -273,4 +299,8 @@ class FunctionDynamics(Dynamics):
 def _by_lane(columns: Float[Array, "replications U columns"]) -> Float[Array, "columns lanes"]:
     """A few columns are stacked afresh, since XLA would not vectorise work that it transposes."""
     rows = lax.collapse(columns, 0, 2)
-    return jnp.stack([rows[:, at] for at in range(rows.shape[1])]) if 0 < rows.shape[1] <= 32 else rows.T
+    return (
+        jnp.stack([rows[:, at] for at in range(rows.shape[1])])
+        if 0 < rows.shape[1] <= 32
+        else rows.T
+    )

@@ -85,7 +85,12 @@ def test_units_are_pooled_as_one_sample():
     fits = [SampleAverage(2), estimators.CycleAverage(), estimators.HorvitzThompson(0)]
     fits += [estimators.DistributedLag(1), estimators.MLE()]
     found = jt.sweep(
-        KEY, observed.with_fields(effect=jnp.ones(1)), Switchback(5), fits, steps=500, replications=1
+        KEY,
+        observed.with_fields(effect=jnp.ones(1)),
+        Switchback(5),
+        fits,
+        steps=500,
+        replications=1,
     )
     path = jt.sample_path(KEY, observed, Switchback(5), steps=500)
     table = pd.DataFrame(path.table())
@@ -131,12 +136,18 @@ def test_a_step_draws_the_numbers_that_jax_would():
     simulator, keys = jt.Simulator(draws, initial=1.0), jax.random.split(KEY, 50)
     draw, use = jt._backend.split_draws(simulator.step, KEY, simulator.initial, jnp.int32(0))
     ours = jax.jit(jax.vmap(lambda key: use(draw(key), simulator.initial, jnp.int32(0))[1]))(keys)
-    assert_array_equal(ours, jax.jit(jax.vmap(lambda key: draws(key, simulator.initial, 0)[1]))(keys))
+    assert_array_equal(
+        ours, jax.jit(jax.vmap(lambda key: draws(key, simulator.initial, 0)[1]))(keys)
+    )
 
 
 def counting(features=lambda time: [time], covariate=lambda time: 0.0):
     return jt.Simulator(
-        lambda key, time, arm: (time + 1, 1.0, covariate(time)), None, 0.0, features=features, warm_up=0
+        lambda key, time, arm: (time + 1, 1.0, covariate(time)),
+        None,
+        0.0,
+        features=features,
+        warm_up=0,
     )
 
 
@@ -173,7 +184,9 @@ def test_a_gymnax_environment(float32):
             seen, hidden, _, done, *_ = env.step(key, state[1], act(state[0], arm), params)
             return (seen, hidden), done
 
-        pole = jt.Simulator(step, initial=lambda key: env.reset(key, params), features=lambda x: x[0])
+        pole = jt.Simulator(
+            step, initial=lambda key: env.reset(key, params), features=lambda x: x[0]
+        )
         truth = jt.simulated_effect(KEY, pole, steps=20_000)
 
         def falls(key, arm):
@@ -182,7 +195,9 @@ def test_a_gymnax_environment(float32):
             return jax.lax.scan(walk, env.reset(start, params), jax.random.split(moves, 20_000))[1]
 
         by_arm = jax.vmap(jax.vmap(falls, (0, None)), (None, 0))
-        rates = np.asarray(by_arm(jax.random.split(KEY, 32), jnp.arange(2)))[..., 1000:].mean(axis=2)
+        rates = np.asarray(by_arm(jax.random.split(KEY, 32), jnp.arange(2)))[..., 1000:].mean(
+            axis=2
+        )
         assert_mean(rates[1] - rates[0], truth.estimate, slack=4 * truth.standard_error)
         runs = jt.simulate(KEY, pole, Switchback(2000), steps=50_000, replications=32)
         assert_allclose(runs.estimate.mean(), truth.estimate, rtol=0.1)

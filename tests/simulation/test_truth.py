@@ -67,7 +67,10 @@ def test_a_given_effect_is_the_truth_and_is_saved(tmp_path):
     given = system(0, 0, 0, 0, effect=lambda steps: steps.astype(float) / 100)
     for _ in range(2):
         options = {"steps": [100, 300], "replications": 2, "save": tmp_path}
-        assert list(jt.sweep(KEY, given, Bernoulli(), SampleAverage(), **options)["effect"]) == [1, 3]
+        assert list(jt.sweep(KEY, given, Bernoulli(), SampleAverage(), **options)["effect"]) == [
+            1,
+            3,
+        ]
     with pytest.raises(ValueError, match="one finite number for each treatment"):
         system(0, 0, 0, 0, effect=[1, 2])
 

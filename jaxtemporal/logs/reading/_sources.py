@@ -90,6 +90,7 @@ def _open_frame(source: Any, wanted: set[str]) -> InputTable:
 
     if nw.dependencies.is_pandas_dataframe(source):
         return _open_pandas(source)
+    source = pl.DataFrame(source) if isinstance(source, dict) else source
     frame = nw.from_native(source, pass_through=True)
     if not isinstance(frame, nw.DataFrame | nw.LazyFrame):
         raise ValueError(
