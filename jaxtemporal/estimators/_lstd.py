@@ -7,7 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from ..inference import Estimate
+from .._backend import jit_solver
+from .._base import ratio
+from ..inference import Estimate, thresholds
 from ..markov import Block
 from ._contract import RunShape
 from ._regression import Columns, Products, Regression, centred, regress
@@ -19,6 +21,10 @@ class LSTD(Regression):
     It fits R + θ·(φ(X′) − φ(X)) = c(arm) + β·W + noise, where W are the covariates. The
     instruments are the arms' indicators, φ(X) and W, and an effect is c(arm) − c(0). So each step
     is credited with the state that it leaves behind, and debited with the one that it found.
+
+    A run that lasts under 32 times its slowest feature's memory hardly determines θ. There the
+    estimate falls back towards the plain regression, unless the correction is clearly above its own
+    noise. The interval does not shrink with it.
 
     Constant or collinear columns do no harm. The status is "not identified" if the effect itself
     is undetermined, as when an arm never ran or the covariates give the arm away.
@@ -59,6 +65,10 @@ class LSTD(Regression):
         self.by_arm = bool(by_arm)
         self.weighted = None if weighted is None else bool(weighted)
 
+    @property
+    def _is_weighted(self) -> bool:
+        return not self.by_arm if self.weighted is None else self.weighted
+
     def init(self, shape: RunShape) -> Products:
         columns = shape.num_features * (shape.num_arms if self.by_arm else 1)
         return Products.empty(shape, columns, jnp.zeros(shape.num_features, shape.dtype))
@@ -75,7 +85,7 @@ class LSTD(Regression):
                 for each in (falls, instruments)
             )
         weight = jnp.ones(block.valid.shape, arms.dtype)
-        if self.weighted or (self.weighted is None and not self.by_arm):
+        if self._is_weighted:
             weight /= jnp.where(block.valid, block.propensity, 1).astype(arms.dtype)
         return origin, Columns(falls, instruments, weight)
 
@@ -90,4 +100,39 @@ class LSTD(Regression):
         changed = falls.reshape(arms if self.by_arm else 1, len(accumulator.memory)) > 0
         # With no features at all, this is a plain regression, which has nothing to wait for.
         moved = changed.any(axis=1).all() | (falls.size == 0)
-        return regress(accumulator, jnp.zeros((arms, falls.size), falls.dtype), 0, moved)
+        no_part = jnp.zeros((arms, falls.size), falls.dtype)
+        found = regress(accumulator, no_part, 0, moved)
+        # Columns of no size are left out.
+        bare = accumulator._replace(own_squares=0 * accumulator.own_squares)
+        return _shrunk(
+            found, regress(bare, no_part, 0, True), _mixing_times(accumulator, self._is_weighted)
+        )
+
+
+def _mixing_times(sums: Products, weighted: bool) -> Array:
+    """How many times over the run has forgotten its slowest feature: ½ Σ (Δφ)² / Var φ."""
+    arms, (falls, squares) = len(sums.arm_weights), sums.own_squares
+    size = arms + len(falls) + len(sums.origin) - 1
+    table = sums.batches.sums[0].sum(axis=0).reshape(size, size + 1)
+    totals = table[arms : arms + len(falls), :arms]
+    spread = squares - ratio(totals**2, sums.arm_weights[None]).sum(axis=1)
+    # Inverse propensities make each arm weigh as much as the whole run.
+    steps = sums.arm_weights.sum() / (arms if weighted else 1)
+    times = jnp.where(falls > 0, steps * ratio(falls, 2 * spread), jnp.inf)
+    return lax.stop_gradient(times.min(initial=jnp.inf))
+
+
+@jit_solver
+def _shrunk(found: Estimate, plain: Estimate, mixing_times: Array) -> Estimate:
+    """In a short run θ is a ratio of two noises, so its correction must stand out to count in full.
+
+    The interval is kept, and stretched to hold the estimate.
+    """
+    correction = found.estimate - plain.estimate
+    bounded = jnp.isfinite(found.standard_error + plain.standard_error)
+    own, other = (jnp.where(bounded, each.standard_error, 0) ** 2 for each in (found, plain))
+    shortness = jnp.maximum(1 - mixing_times / thresholds.LSTD_MIXING_TIMES, 0)
+    doubt = ratio(shortness * thresholds.LSTD_Z**2 * jnp.maximum(own - other, 0), correction**2)
+    estimate = found.estimate - jnp.where(bounded, jnp.minimum(doubt, 1) ** 2 * correction, 0)
+    ends = jnp.minimum(found.lower, estimate), jnp.maximum(found.upper, estimate)
+    return Estimate(estimate, found.standard_error, *ends, found.status)

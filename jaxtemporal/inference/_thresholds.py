@@ -31,6 +31,9 @@ CARRYOVERS_A_BATCH = 4
 CYCLE_KURTOSIS = 9
 # A simulated truth drops this share of each run, for the system to forget the control.
 SETTLING_SHARE = 0.1
+# In a run of fewer mixing times than this, LSTD's correction is shrunk. In the shortest runs it is
+# dropped unless it is this many of its standard errors.
+LSTD_MIXING_TIMES, LSTD_Z = 32, 3
 # A design is refused if it never visits a cell where an arm alone would be expected this often.
 NEEDED_VISITS = 0.1
 # What 20 to 40 batches typically leave an average's interval. It is used to forecast power.
