@@ -1,6 +1,6 @@
 """The statistical figures in docs/scaling.md and docs/choosing.md. Takes about five minutes.
 
-Name sections to run only those: crossover, clock, city.
+Name sections to run only those: crossover, clock.
 """
 
 import sys
@@ -11,7 +11,7 @@ import numpy as np
 from measuring import print_heading, print_row
 
 import jaxtemporal as jt
-from jaxtemporal.designs import Bernoulli, Online, Oracle, Switchback
+from jaxtemporal.designs import Bernoulli, Oracle, Switchback
 from jaxtemporal.estimators import MLE, DifferencesInQ, SampleAverage
 
 KEY = jax.random.key(2020)
@@ -80,17 +80,7 @@ def clock(states=20, steps=1_000_000, runs=256):
         print_scores(name, row | {"rmse": np.sqrt(np.mean(errors**2))})
 
 
-def city():
-    designs = {"coin": Bernoulli(), "switchback 200": Switchback(200), "online": Online()}
-    estimators = {"average": SampleAverage(), "burn-in 50": SampleAverage(50), "MLE": MLE()}
-    table = sweep(jt.models.ride_hailing(), designs, estimators, steps=100_000)
-    print(f"\nTrue effect: {table[0]['effect']:.5f} ± {table[0]['effect_error']:.5f}")
-    print_heading("design and estimator", "bias", "RMSE", "coverage")
-    for row in table[table["failed"] == 0]:
-        print_scores(f"{row['design']}, {row['estimator']}", row)
-
-
 if __name__ == "__main__":
-    for section in crossover, clock, city:
+    for section in crossover, clock:
         if section.__name__ in sys.argv[1:] or not sys.argv[1:]:
             section()

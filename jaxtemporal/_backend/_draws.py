@@ -58,7 +58,7 @@ def split_draws(function: Callable[..., Any], key: Array, *rest: Any) -> tuple[C
     def use(drawn: list[Array], *rest: Any) -> Any:
         part = jaxpr.replace(invars=[*draws, *rest_vars], eqns=after)
         flat = jax.core.eval_jaxpr(part, closed.consts, *drawn, *jax.tree.leaves(rest))
-        return jax.tree.structure(results).unflatten(flat)
+        return jax.tree.unflatten(jax.tree.structure(results), flat)
 
     return draw, use
 
@@ -79,7 +79,8 @@ def _draw(step: JaxprEqn, *inputs: Any) -> Array | None:
 
 
 def _is_threefry(key: Array) -> bool:
-    return jax.config.jax_threefry_partitionable and jax.random.key_impl(key) == "threefry2x32"
+    is_partitionable = jax.config.values["jax_threefry_partitionable"]
+    return is_partitionable and jax.random.key_impl(key) == "threefry2x32"
 
 
 def _hash(key: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:

@@ -48,7 +48,7 @@ class _Program:
     """Traced operations, which are equal if their lowered text is."""
 
     def __init__(self, jaxpr: Any, forms: Any) -> None:
-        results = jax.tree.structure(forms)
+        results: Any = jax.tree.structure(forms)
         self.jaxpr, self.results, self._structure = jaxpr, forms, results
         inputs = [each.aval for each in (*jaxpr.constvars, *jaxpr.invars)]
         forms = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in inputs]

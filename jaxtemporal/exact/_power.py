@@ -167,11 +167,10 @@ def steps_needed(
     if width is not None and not 0 < as_scalar(width, "width") < math.inf:
         raise ValueError(f"width must be a number above 0, not {width}.")
 
-    experiment: Any = model, design, estimator
     aim = f"a width of {width:g}" if power is None else f"a power of {power:.0%}"
     if not isinstance(model, Model):
-        return _simulated_steps_needed(experiment, key, power, width, aim)
-    effect = treatment_effect(model)
+        return _simulated_steps_needed((model, design, estimator), key, power, width, aim)
+    experiment, effect = (model, design, estimator), treatment_effect(model)
 
     def surplus(seen: Normal | Simulated) -> float:
         return _surplus(seen, effect, power, width)
@@ -205,13 +204,17 @@ def steps_needed(
 
 
 def _simulated_steps_needed(
-    experiment: tuple, key: Array | None, power: float | None, width: float | None, aim: str
+    experiment: tuple[System, Design, Estimator | None],
+    key: Array | None,
+    power: float | None,
+    width: float | None,
+    aim: str,
 ) -> int:
     """With no formula to rule out an aim, each trial is asked whether the longest run could do."""
     most = _MOST_SIMULATED_STEPS
 
     def is_enough(steps: int) -> bool:
-        seen = _outlooks(*experiment, steps, key)[1]  # type: ignore[call-arg]
+        seen = _outlooks(*experiment, steps, key)[1]
         assert seen is not None
         effect, deviation = seen.truth.estimate, seen.errors.std(axis=0)
         if _surplus(seen, effect, power, width) >= 0:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -95,7 +95,7 @@ def random_windows(
 
     def open_one(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         due, decisions = carry
-        drawn = jax.vmap(type(design).window_length, (axis, 0))(designs, streams.keys(due))
+        drawn: Any = jax.vmap(type(design).window_length, (axis, 0))(designs, streams.keys(due))
         if jnp.shape(drawn) != due.shape:
             raise TypeError(
                 f"window_length must give one number, not shape {jnp.shape(drawn)[1:]}."

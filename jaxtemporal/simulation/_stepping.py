@@ -62,11 +62,11 @@ class _Step(NamedTuple):
     """
 
     arm: Int[Array, " lanes"]
-    propensity: Float[Array, " lanes"] | None
+    propensity: Any
     reward: Float[Array, " lanes"]
     covariates: Float[Array, "C lanes"] | None
     observation: Int[Array, " lanes"]
-    features: Float[Array, "F lanes"] | None
+    features: Any
 
 
 # Takes a step in each replication, from its state and its units' arms; see `Simulator.advance`.
@@ -231,7 +231,7 @@ class FunctionDynamics(Dynamics):
         arm, drawn = lax.cond((decision == DRAW).any(), draw, lambda: (last.arm, last.propensity))
         propensity = jnp.where(
             decision == HOLD, last.propensity, jnp.where(decision == DRAW, drawn, 1)
-        )  # type: ignore[arg-type]
+        )
         return jnp.where(decision == DRAW, arm, decision), propensity
 
     def _with_faults(self, hidden: _Hidden, steps: _Step, following: Any, step: Array) -> _Hidden:
@@ -254,7 +254,7 @@ class FunctionDynamics(Dynamics):
             stray = jnp.where(hidden.stray != 0, hidden.stray, stray)
             return stray, jnp.minimum(hidden.faults, jnp.stack(found))
 
-        before = None if following is None else steps.features[:1]  # type: ignore[index]
+        before = None if following is None else steps.features[:1]
         reals = before, following, steps.propensity, steps.reward, steps.covariates
         total = add_up(fused_sum(each, 0).sum() for each in reals if each is not None)
         suspect = greatest_in_batch(

@@ -187,7 +187,7 @@ def _short_runs(
                 leaves[at] = jnp.where(
                     shared.all(axis=0)[None, None], old[runs % len(old)][None], leaf
                 )
-        states = structure.unflatten(leaves)
+        states = jax.tree.unflatten(structure, leaves)
     return _run_alone(simulator, streams, states, jnp.int32(steps)[None], False)[1][:, 0]
 
 
