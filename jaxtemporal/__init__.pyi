@@ -4,6 +4,7 @@ from .exact import ExactError, detectable_effect, exact_error, power, steps_need
 from .live import Experiment
 from .logs import DELIVERY_LOG, EXAMPLE_LOG, AATest, Analysis, Plan, Ratio, aa_test, analyze, plan
 from .markov import (
+    Family,
     Model,
     PoissonSolution,
     Simulator,
@@ -39,6 +40,7 @@ __all__ = [
     "Constraints",
     "ExactError",
     "Experiment",
+    "Family",
     "Frontier",
     "Model",
     "OptimalControl",

@@ -11,4 +11,4 @@ from ._kernels import look_up, matmul, matvec, one_hot, row_sums, scan_steps, sc
 from ._kernels import blocks_at_once, scan_blocks, sum_of_products
 from ._rewriting import with_fused_products
 from ._threads import exclusive, fill_on_cores, workers
-from ._traced import Traced, calls_lapack, fits_one_kernel
+from ._traced import Traced, calls_lapack, depends_on_argument, fits_one_kernel

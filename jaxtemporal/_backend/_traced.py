@@ -44,6 +44,16 @@ def calls_lapack(function: jax.stages.Wrapped, *arguments: object) -> bool:
     return on_cpu() and "lapack_" in function.lower(*arguments).as_text()
 
 
+def depends_on_argument(function: Callable[[Any], tuple], argument: Any) -> tuple[bool, ...]:
+    """Whether each of a function's arrays is worked out from its argument."""
+    jaxpr = jax.make_jaxpr(function)(argument).jaxpr
+    reached = set(map(id, jaxpr.invars))
+    for step in jaxpr.eqns:
+        if reached.intersection(map(id, step.invars)):
+            reached.update(map(id, step.outvars))
+    return tuple(id(each) in reached for each in jaxpr.outvars)
+
+
 class _Program:
     """Traced operations, which are equal if their lowered text is."""
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from .._base import Part, as_count
 from ..estimators import Estimator
-from ..markov import Model, Simulator, System, Tally
+from ..markov import Model, Simulator, System, Tally, model_of
 
 DRAW = -1
 HOLD = -2
@@ -253,7 +253,7 @@ class FeatureDesign(Design):
 
     def init(self, model: System, steps: ArrayLike) -> Float[Array, "A S"]:
         """The table that it comes down to, if each state has its own features; otherwise a coin."""
-        if isinstance(model, Model) and model.features is not None:
+        if isinstance(model := model_of(model), Model) and model.features is not None:
             return self.table_at(model.features, model.num_arms)
         if not runs_on_features(self, model):
             numbers = jnp.arange(model.num_states, dtype=model.dtype)

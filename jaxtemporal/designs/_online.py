@@ -10,21 +10,35 @@ from jaxtyping import Array, ArrayLike, Float
 
 from .._backend import is_eager, jit_solver
 from .._base import Domain, as_nonnegative, as_scalar
-from ..markov import Model, System, Tally, arrivals, fit, solve_arms
+from ..estimators import distrust, evidence
+from ..markov import (
+    DEFAULT_PRIOR,
+    Family,
+    Model,
+    System,
+    Tally,
+    arrivals,
+    check_family,
+    checked_fit,
+    expected_tally,
+    fit,
+    model_of,
+    solve_arms,
+)
 from ..optimal import (
     Constraints,
     Problem,
     check_constraints,
     constraint_status,
     minimise,
+    occupancy,
     solve_design,
-    sqrt_weights,
     with_floor,
 )
 from ._coins import Bernoulli
 from ._contract import Design
 from ._oracle import Oracle
-from ._planning import exploring, next_refit, replan
+from ._planning import exploring, next_refit, replan, with_checking
 from ._pooling import pooled_fit
 
 # A fit is rough, and each solve starts from the last, so a few steps are enough.
@@ -56,6 +70,9 @@ class Online(Design):
             and ε = `exploration` / √n after n steps. While they have no optimum, the table stays as
             it was. Constraints are kept on each fit, and overruns are not made up for. The rule as
             first published is `Online(growth=1, exploration=1, literal=True)`.
+        family: to plan for `MLE(family=)`, on a fit that starts from the family's parameters. A
+            fifth of the draws then explore for good, so that a wrong family shows. The plan gives
+            way to the free one as that estimator does.
 
     References:
         Glynn, Johari and Rasouli, "Adaptive Experimental Design with Temporal Interference:
@@ -70,6 +87,7 @@ class Online(Design):
     exploration: float | Array
     literal: bool = eqx.field(static=True)
     constraints: Constraints | None = None
+    family: Family | None = None
     avoids_lapack: ClassVar[bool] = True
 
     def __init__(
@@ -79,6 +97,7 @@ class Online(Design):
         growth: ArrayLike = 2.0,
         exploration: ArrayLike = 1.5,
         literal: bool = False,
+        family: Family | None = None,
     ) -> None:
         if is_eager(growth) and not as_scalar(growth, "growth") >= 1:
             raise ValueError(f"growth must be at least 1, not {growth}.")
@@ -86,7 +105,10 @@ class Online(Design):
         self.exploration = as_nonnegative(exploration, "exploration")
         self.literal = bool(literal)
         check_constraints(constraints)
-        self.constraints = constraints
+        check_family(family)
+        if literal and family is not None:
+            raise ValueError("The literal rule takes no family.")
+        self.constraints, self.family = constraints, family
 
     def init(self, model: System, steps: ArrayLike) -> Float[Array, "A S"]:
         valid = (self.growth >= 1) & (self.exploration >= 0)
@@ -108,7 +130,12 @@ class Online(Design):
         if self.literal:
             policy = self._as_published(tally, visits)
         else:
-            policy = self._catching_up(probabilities, tally, visits)
+            policy = self._catching_up(pooled_fit(tally), probabilities, tally)
+        if self.family is not None:
+            fitted = checked_fit(tally, self.family, DEFAULT_PRIOR)
+            own = self._catching_up(fitted.family, probabilities, tally).astype(policy.dtype)
+            weight = distrust(fitted, evidence(fitted, visits)).astype(policy.dtype)
+            policy = jnp.where(jnp.isfinite(own).all(), own + weight * (policy - own), policy)
         # A fit with nothing to go on leaves the table as it was.
         return jnp.where(jnp.isfinite(policy).all(), policy, probabilities)
 
@@ -121,25 +148,38 @@ class Online(Design):
             policy = with_floor(floor, policy)
         return jnp.where(visits.any(axis=1).all(), policy, jnp.nan)
 
-    def _catching_up(self, probabilities: Array, tally: Tally, visits: Array) -> Array:
+    def _catching_up(self, model: Model | Family, probabilities: Array, tally: Tally) -> Array:
+        visits = tally.visits.astype(probabilities.dtype)
         steps, strength = visits.sum(), jnp.asarray(self.exploration, visits.dtype)
-        model = pooled_fit(tally)
-        arms, _ = solve_arms(model, guesses=visits.argmax(axis=1))
-        problem = Problem.of(model, arms.stationary, sqrt_weights(arms)[0])
-        problem = _restarting(problem, tally, steps)._replace(past=visits / steps)
+        arms, _ = solve_arms(model_of(model), guesses=visits.argmax(axis=1))
+        problem = _restarting(Problem.of(model, arms)[0], tally, steps)._replace(
+            past=visits / steps
+        )
         floor = exploring(visits.sum(axis=0), strength, _arms_to_explore(arms.stationary, visits))
+        floor = with_checking(model, floor, strength)
         if self.constraints is not None:
             return replan(problem, self.constraints, tally, floor, probabilities)
         tolerance = jnp.clip(_GAP_STEPS / steps, 2e-5, 0.01)
-        best = minimise(problem, tolerance, probabilities, _MOST_STEPS)
+        best = minimise(
+            problem, tolerance, probabilities, _MOST_STEPS * (1 + isinstance(model, Family))
+        )
         return with_floor(floor, best.point.policy)
 
     def limiting_design(self, model: Model, steps: ArrayLike) -> Design:
-        oracle = Oracle(constraints=self.constraints, exploration=self.exploration)
+        known: Model | Family = model_of(model)
+        if self.family is not None:
+            known = self.family.at(_limit_of_fit(self.family, known))
+        oracle = Oracle(known, constraints=self.constraints, exploration=self.exploration)
         return oracle.limiting_design(model, steps)
 
     def tunable_fields(self) -> Mapping[str, Domain]:
         return dict.fromkeys(("growth", "exploration"), Domain.FIXED)
+
+
+def _limit_of_fit(family: Family, model: Model) -> Array:
+    """The parameters that the fit tends to, if the family is right."""
+    shares = occupancy(model, Bernoulli().init(model, 1))
+    return checked_fit(expected_tally(model, shares), family, 0.0).family.point
 
 
 def _restarting(problem: Problem, tally: Tally, steps: Array) -> Problem:

@@ -7,7 +7,16 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from .._backend import add_up, is_eager, jit_solver, matmul
 from .._base import Domain, as_nonnegative
-from ..markov import Model, System, arm_transitions, check_model, each_chain, solve
+from ..markov import (
+    Family,
+    Model,
+    System,
+    arm_transitions,
+    check_model,
+    each_chain,
+    model_of,
+    solve,
+)
 from ..optimal import (
     Constraints,
     OptimalDesign,
@@ -18,7 +27,7 @@ from ..optimal import (
 )
 from ._coins import Markov
 from ._contract import DRAW, Design
-from ._planning import Planner, explore_within, exploring, known_model
+from ._planning import Planner, explore_within, exploring, known_model, with_checking
 
 # A policy needs no steering if it can reach its busiest state this many times over in a run.
 _ENOUGH_CROSSINGS = 50
@@ -47,7 +56,8 @@ class Oracle(Planner):
     where that arm lives, and again whenever it strays.
 
     Args:
-        model: the model to plan on, such as a pilot's fit. By default, the one simulated.
+        model: the model to plan on, such as a pilot's fit. By default, the one simulated. For
+            a `Family`, a fifth of the draws explore for good, so that a wrong one shows.
         constraints: as in `optimal_design`. Exploration keeps within them. Steering keeps the cap
             and the budget only roughly, and a floor rules it out.
         exploration: zero gives the literal policy, with no steering either.
@@ -63,19 +73,19 @@ class Oracle(Planner):
         0.7 when empty, and 0.8 when full
     """
 
-    model: Model | None
+    model: Model | Family | None
     exploration: float | Array
     constraints: Constraints | None = None
 
     def __init__(
         self,
-        model: Model | None = None,
+        model: Model | Family | None = None,
         *,
         constraints: Constraints | None = None,
         exploration: ArrayLike = 2.0,
     ) -> None:
         if model is not None:
-            check_model(model)
+            check_model(model_of(model))
         check_constraints(constraints)
         self.model, self.constraints = model, constraints
         self.exploration = as_nonnegative(exploration, "exploration")
@@ -127,12 +137,13 @@ class _Steered(Design):
 
 @jit_solver
 def _make_safe(
-    model: Model,
+    system: Model | Family,
     best: OptimalDesign,
     constraints: Constraints | None,
     exploration: Array,
     steps: Array,
 ) -> _Steered:
+    model = model_of(system)
     horizon, strength = (jnp.asarray(value, best.kappa.dtype) for value in (steps, exploration))
     strength = jnp.where(strength >= 0, strength, jnp.nan)
     shares, transitions = best.kappa.sum(axis=0), arm_transitions(model)
@@ -148,11 +159,11 @@ def _make_safe(
     fresh_starts = horizon / matmul(times, shares).max()
     even = jnp.full(model.num_arms, 1 / model.num_arms, shares.dtype)
     floor = exploring(jnp.minimum(horizon * shares, fresh_starts), strength, even)
-    may_steer = strength > 0
+    floor, may_steer = with_checking(system, floor, strength), strength > 0
     if constraints is None:
         policy = with_floor(floor, best.probabilities)
     else:
-        policy = explore_within(model, best, constraints, floor)
+        policy = explore_within(system, best, constraints, floor)
         may_steer &= constraints.min_probability == 0
 
     crossing = matmul(law_and_times(mixed_chain(transitions, policy), shares.argmax())[1], shares)

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from .._base import no_derivative
-from ..markov import Model, System, Tally, fit, solve_arms
+from ..markov import Family, Model, System, Tally, fit, solve_arms
 from ..optimal import (
     BUDGET,
     CAP,
@@ -29,6 +29,8 @@ from ._contract import Design
 
 # A fit to fewer steps is too rough to plan on.
 FIRST_REFIT = 256
+# This share of the draws goes to checking a family.
+_CHECKING_SHARE = 0.2
 
 
 class Planner(Design):
@@ -38,10 +40,10 @@ class Planner(Design):
         return self.plan(model, steps).init(model, steps)
 
 
-def known_model(given: Model | None, simulated: System) -> Model:
-    """The model to plan on."""
+def known_model(given: Model | Family | None, simulated: System) -> Model | Family:
+    """The model or family to plan on."""
     known = simulated if given is None else given
-    if not isinstance(known, Model):
+    if not isinstance(known, Model | Family):
         raise TypeError(
             "This design plans on a model, which a simulator is not. Give it a pilot's fit, or use "
             "Online or OnlineRegenerative, which need none."
@@ -59,6 +61,14 @@ def exploring(visits: Array, strength: ArrayLike, arms: Float[Array, " A"]) -> F
     """A floor that gives a share strength / √visits of each state's draws to this law of arms."""
     share = jnp.where(strength == 0, 0, jnp.minimum(strength / jnp.sqrt(visits), 1))
     return arms[:, None] * share[None]
+
+
+def with_checking(system: Model | Family, floor: Array, strength: Array) -> Float[Array, "A S"]:
+    """In a family, a floor that never fades, so that the free fit can show if it is wrong."""
+    if not isinstance(system, Family):
+        return floor
+    share = _CHECKING_SHARE * jnp.minimum(strength, 1)
+    return share / len(floor) + (1 - share) * floor
 
 
 def next_refit(step: Array, growth: ArrayLike) -> Array:
@@ -82,7 +92,7 @@ _LEAST_LOSS, _MOST_MARKUP = 0.5, 3
 
 
 def explore_within(
-    model: Model, best: OptimalDesign, constraints: Constraints, floor: Array
+    model: Model | Family, best: OptimalDesign, constraints: Constraints, floor: Array
 ) -> Float[Array, "A S"]:
     """Solve again with the exploration as a floor, so that the constraints pay for it."""
     model, best, constraints, floor = no_derivative(

@@ -14,7 +14,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from .._backend import is_eager, jit_solver
 from .._base import as_count, first_failure, nan_on_failure, raise_on_failure, ratio
 from ..estimators import CycleAverage, Cycles
-from ..markov import Model, System, Tally, check_model, solve_arms
+from ..markov import Model, System, Tally, check_model, model_of, solve_arms
 from ._contract import HOLD, Design, Schedule, Scheduled, StatefulDesign
 from ._planning import FIRST_REFIT, Planner, known_model, next_refit
 from ._pooling import borrowed_from
@@ -51,7 +51,9 @@ class Regenerative(Planner):
 
     def plan(self, model: System, steps: ArrayLike) -> Design:
         _check_state(self.state, model)
-        planned, returns, status = _plan(known_model(self.model, model), self.state, steps)
+        planned, returns, status = _plan(
+            model_of(known_model(self.model, model)), self.state, steps
+        )
         raise_on_failure(status, "The regenerative design")
         if self.state is not None and is_eager(returns) and np.min(returns) * steps < 1:
             raise ValueError(

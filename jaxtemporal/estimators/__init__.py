@@ -12,6 +12,7 @@ from ._horvitz_thompson import HorvitzThompson
 from ._lstd import LSTD
 from ._mle import MLE, gains, separate_systems
 from ._sample_average import SampleAverage
+from ._within_family import distrust, evidence
 
 __all__ = [
     "LSTD",

@@ -34,13 +34,16 @@ from ..inference import Estimate, fit_support, has_mixed, mixing_time, skewed_es
 from ..markov import (
     DEFAULT_PRIOR,
     Chain,
+    Family,
     Model,
     Pattern,
     PoissonSolution,
     Tally,
     against_control,
     check_every_arm_ran,
+    check_family,
     check_model,
+    checked_fit,
     each_chain,
     fit,
     solve_arms_and_chains,
@@ -48,6 +51,7 @@ from ..markov import (
 )
 from ..optimal import effect_variances, reach_status
 from ._contract import Limit, LongRun, TallyEstimator
+from ._within_family import limit_within_family, within_family
 
 
 class MLE(TallyEstimator):
@@ -64,6 +68,8 @@ class MLE(TallyEstimator):
 
     Args:
         prior: the pseudo-counts of each cell, as in `fit`. Zero gives the literal MLE.
+        family: to fit only its parameters, starting from those that it has. The result is held
+            against the free fit, and gives way to it as the evidence against the family grows.
 
     References:
         Glynn, Johari and Rasouli, "Adaptive Experimental Design with Temporal Interference:
@@ -76,13 +82,23 @@ class MLE(TallyEstimator):
     """
 
     prior: float | Array
-    ignores_labels: ClassVar[bool] = True
+    family: Family | None = None
     avoids_lapack: ClassVar[bool] = True
 
-    def __init__(self, *, prior: ArrayLike = DEFAULT_PRIOR) -> None:
-        self.prior = as_nonnegative(prior, "prior")
+    def __init__(self, *, prior: ArrayLike = DEFAULT_PRIOR, family: Family | None = None) -> None:
+        check_family(family)
+        self.prior, self.family = as_nonnegative(prior, "prior"), family
+
+    @property
+    def ignores_labels(self) -> bool:  # type: ignore[override]
+        return self.family is None
 
     def finish(self, accumulator: Tally) -> Estimate:
+        if self.family is not None:
+            fitted = checked_fit(accumulator, self.family, self.prior)
+            estimate = within_family(fitted, _estimate(accumulator, self.prior), accumulator.visits)
+            raise_on_failure(estimate.status, "The tally contradicts the family, and the free MLE")
+            return estimate
         check_every_arm_ran(accumulator)
         estimate = _estimate(accumulator, self.prior)
         if is_eager(accumulator):
@@ -95,7 +111,8 @@ class MLE(TallyEstimator):
     def large_sample_limit(self, run: LongRun) -> Limit:
         variance = effect_variances(run.arms, run.kappa)
         reached = reach_status(run.arms, run.kappa, run.policy)
-        return Limit(jnp.zeros_like(variance), variance, run.arms.stationary, reached)
+        free = Limit(jnp.zeros_like(variance), variance, run.arms.stationary, reached)
+        return free if self.family is None else limit_within_family(self.family, run, free)
 
     def tunable_fields(self) -> Mapping[str, Domain]:
         return {"prior": Domain.FIXED}

@@ -21,17 +21,15 @@ from .._base import (
 )
 from ..designs import Design, check_design
 from ..estimators import (
-    MLE,
     Estimator,
     TallyEstimator,
-    check_estimator,
     linear_form_of,
     needs_only_tally,
 )
 from ..inference import LEAST_COVERED
-from ..markov import Model, check_model, normalised, solve_arms
+from ..markov import Family, Model, check_model, model_of, normalised, solve_arms
 from ..optimal import normalised_policy
-from ..simulation import Start, as_law, check_coverage, make_plan
+from ..simulation import Start, as_law, check_coverage, estimator_for, make_plan
 from ._averages import average_error, limit_of_average
 from ._forms import Allocation, Average, NoFormulaError, as_average
 from ._tallies import tally_limit
@@ -80,7 +78,7 @@ class Prediction(NamedTuple):
 
 
 def exact_error(
-    model: Model,
+    model: Model | Family,
     design: Design,
     estimator: Estimator | None = None,
     *,
@@ -116,15 +114,18 @@ def exact_error(
 
 
 def predict(
-    model: Model, design: Design, estimator: Estimator | None, steps: Any, start: Start = None
+    system: Model | Family,
+    design: Design,
+    estimator: Estimator | None,
+    steps: Any,
+    start: Start = None,
 ) -> Prediction:
-    estimator = MLE() if estimator is None else estimator
-    check_estimator(estimator)
-    check_model(model)
+    check_model(model := model_of(system))
+    estimator = estimator_for(system, estimator)
     check_design(design)
     steps, name = as_count(steps, "steps"), type(estimator).__name__
-    limiting = promised(design, "limiting_design", model, steps)
-    plan = make_plan(model, design if limiting is None else limiting, steps)
+    limiting = promised(design, "limiting_design", system, steps)
+    plan = make_plan(system, design if limiting is None else limiting, steps)
     allocation, form = Allocation.of(plan), linear_form_of(estimator)
     if form is None and not needs_only_tally(estimator):
         raise NoFormulaError(f"{name}, which has no linear form and reads more than a tally")

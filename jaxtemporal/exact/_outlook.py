@@ -12,10 +12,10 @@ from jaxtyping import Array, ArrayLike
 from .._backend import is_eager, jit_solver
 from .._base import as_count, ratio
 from ..designs import Design
-from ..estimators import MLE, Estimator, linear_form_of
+from ..estimators import Estimator, linear_form_of
 from ..inference import AVERAGE_DEGREES_OF_FREEDOM, CONFIDENCE, Estimate, student_quantile
-from ..markov import Model, System
-from ..simulation import Runs, simulate, true_effect
+from ..markov import Family, Model, System
+from ..simulation import Runs, estimator_for, simulate, true_effect
 from ._error import Prediction, predict
 from ._forms import NoFormulaError
 
@@ -146,15 +146,21 @@ def simulated_outlook(
 
 
 def outlook(
-    model: Model, design: Design, estimator: Estimator | None, steps: Any, key: Array | None
+    model: Model | Family,
+    design: Design,
+    estimator: Estimator | None,
+    steps: Any,
+    key: Array | None,
 ) -> Normal | Simulated:
     if key is not None:
         return simulated_outlook(model, design, estimator, steps, key)
     return normal_outlook(model, design, estimator, steps)
 
 
-def normal_outlook(model: Model, design: Design, estimator: Estimator | None, steps: Any) -> Normal:
-    estimator = MLE() if estimator is None else estimator
+def normal_outlook(
+    model: Model | Family, design: Design, estimator: Estimator | None, steps: Any
+) -> Normal:
+    estimator = estimator_for(model, estimator)
     try:
         predicted = predict(model, design, estimator, steps)
     except NoFormulaError as missing:

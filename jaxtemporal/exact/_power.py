@@ -21,7 +21,7 @@ from .._base import MOST_STEPS, as_count, as_scalar, format_numbers
 from ..designs import Design
 from ..estimators import Estimator
 from ..inference import POWER
-from ..markov import Model, System, check_system, treatment_effect
+from ..markov import Family, Model, System, check_system, model_of, treatment_effect
 from ._normality import is_long
 from ._outlook import (
     REPLICATIONS,
@@ -162,13 +162,13 @@ def steps_needed(
     check_system(model)
     if power is not None:
         _check_power(power)
-        if isinstance(model, Model) and not np.all(treatment_effect(model)):
+        if isinstance(model, Model | Family) and not np.all(treatment_effect(model)):
             raise ValueError("The model's effect is zero, so no run finds it. Ask for a width.")
     if width is not None and not 0 < as_scalar(width, "width") < math.inf:
         raise ValueError(f"width must be a number above 0, not {width}.")
 
     aim = f"a width of {width:g}" if power is None else f"a power of {power:.0%}"
-    if not isinstance(model, Model):
+    if not isinstance(model, Model | Family):
         return _simulated_steps_needed((model, design, estimator), key, power, width, aim)
     experiment, effect = (model, design, estimator), treatment_effect(model)
 
@@ -299,7 +299,7 @@ def _outlooks(
         return simulated_outlook(model, design, estimator, steps, fixed, runs)
 
     check_system(model)
-    if not isinstance(model, Model):
+    if not isinstance(model, Model | Family):
         return None, check()
     try:
         formula = normal_outlook(model, design, estimator, steps)
@@ -313,17 +313,19 @@ def _outlooks(
     return formula, check() if _needs_check(model, formula, steps) else None
 
 
-def _needs_check(model: Model, formula: Normal, steps: Any) -> bool:
+def _needs_check(model: Model | Family, formula: Normal, steps: Any) -> bool:
     if not is_eager(formula) or _cost(model, steps) > _MOST_SIMULATED_STEPS:
         return False
-    return not (formula.has_many_windows and is_long(model, int(steps), formula.deviation))
+    return not (
+        formula.has_many_windows and is_long(model_of(model), int(steps), formula.deviation)
+    )
 
 
 def _cost(model: System, steps: Any) -> int:
     """The work of simulating one run, in a model's steps."""
-    if not isinstance(model, Model):
+    if not isinstance(model, Model | Family):
         return as_count(steps, "steps") * model.num_units * _STEPS_A_CALL
-    return int(steps) + _STEPS_AN_EDGE * model.transitions.size
+    return int(steps) + _STEPS_AN_EDGE * model_of(model).transitions.size
 
 
 def _either(*outlooks: Normal | Simulated | None) -> Normal | Simulated:

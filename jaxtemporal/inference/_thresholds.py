@@ -34,6 +34,12 @@ SETTLING_SHARE = 0.1
 # In a run of fewer mixing times than this, LSTD's correction is shrunk. In the shortest runs it is
 # dropped unless it is this many of its standard errors.
 LSTD_MIXING_TIMES, LSTD_Z = 32, 3
+
+# A family's interval and its estimate start to give way to the free fit's at these z-scores, and
+# take this range of z to do so.
+FAMILY_INTERVAL_Z, FAMILY_ESTIMATE_Z, FAMILY_Z_RANGE = 2.0, 3.0, 1.5
+# Its checks discount cells with fewer visits. The best of many cuts raises z² by about this much.
+FAMILY_CELL_VISITS, FAMILY_SCAN_COST = 30, 4.0
 # A design is refused if it never visits a cell where an arm alone would be expected this often.
 NEEDED_VISITS = 0.1
 # What 20 to 40 batches typically leave an average's interval. It is used to forecast power.

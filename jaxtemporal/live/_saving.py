@@ -101,6 +101,8 @@ def _check_design(design: Online) -> None:
             "A live experiment draws every arm from a table, and keeps only a tally. So its design "
             f"cannot have its own decide or be a StatefulDesign, as {type(design).__name__} does."
         )
+    if design.family is not None:
+        raise TypeError("A live experiment takes no family, since its file could not hold one.")
     check_fields(design)
 
 
@@ -119,7 +121,9 @@ def _describe(design: Online) -> dict[str, Any]:
         for name, method in inspect.getmembers(Online, inspect.isfunction)
         if not name.startswith("__")
     )
-    if overrides or len(fields) > len(dataclasses.fields(Online)):
+    is_extended = len(fields) > len(dataclasses.fields(Online))
+    del fields["family"]
+    if overrides or is_extended:
         # Releases that know only `Online` cannot build one from these keys, so they refuse it.
         fields = {"class": type(design).__name__, "fields": fields}
     return json.loads(json.dumps(fields, default=plain, skipkeys=True))

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 from .._backend import cell_sums, jit_solver, matmul
 from .._base import Status, first_failure, nan_on_failure, raise_on_failure, ratio
 from ._chain import Chain
+from ._family import Family, model_of
 from ._kinks import kinked
 from ._model import Model, check_model
 from ._pattern import Sparse
@@ -94,7 +95,7 @@ def solve_arms_and_chains(
     return solution, effect, chains
 
 
-def treatment_effect(model: Model) -> Array:
+def treatment_effect(model: Model | Family) -> Array:
     """The true effect of each arm: its long-run reward less that of arm 0, the control.
 
         α(a) − α(0),    where α(a) = π(a)·r(a) and π(a) is arm a's stationary law.
@@ -113,7 +114,7 @@ def treatment_effect(model: Model) -> Array:
         >>> print(f"{jt.treatment_effect(jt.models.queue(10)):.3f}")
         1.727
     """
-    check_model(model)
+    check_model(model := model_of(model))
     effect, statuses = _treatment_effect(model)
     raise_on_failure(statuses, "Arm")
     return effect

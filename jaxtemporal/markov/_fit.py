@@ -12,13 +12,17 @@ fitted chain for ever. Two kinds of pseudo-count prevent that, and both fade as 
 A cell that was never visited takes q itself.
 """
 
+from typing import overload
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from .._backend import add_up, cell_sums, check_memory, is_eager, jit_solver, row_sums
-from .._base import as_count, as_nonnegative, ratio
+from .._base import as_count, as_nonnegative, nan_on_failure, ratio
+from ._family import Family, check_family
+from ._family_fit import checked_fit
 from ._model import Model
 from ._pattern import Pattern, Sparse
 from ._tally import Tally
@@ -35,7 +39,13 @@ _MOST_JUMPS = 32
 _FIT_WEIGHT = 1e-3
 
 
-def fit(tally: Tally, *, prior: ArrayLike = DEFAULT_PRIOR) -> Model:
+@overload
+def fit(tally: Tally, *, prior: ArrayLike = ..., family: None = None) -> Model: ...
+@overload
+def fit(tally: Tally, *, prior: ArrayLike = ..., family: Family) -> Family: ...
+def fit(
+    tally: Tally, *, prior: ArrayLike = DEFAULT_PRIOR, family: Family | None = None
+) -> Model | Family:
     """Estimate each arm's transitions, mean rewards and reward noise by maximum likelihood.
 
         P(a,x,y) ∝ count(a,x,y) + pseudo-count(a,x,y)
@@ -48,12 +58,16 @@ def fit(tally: Tally, *, prior: ArrayLike = DEFAULT_PRIOR) -> Model:
     Args:
         tally: the data.
         prior: the total of each cell's pseudo-counts, before fading. Zero gives the literal MLE.
+        family: to fit only its parameters, starting from those that it has. `prior` is then the
+            pseudo-counts of each parameter. Nothing checks that the family is right; `MLE` does.
 
     Returns:
-        The fitted model, with rewards and their variances by move.
+        The fitted model, with rewards and their variances by move. Or the family, with its fitted
+        `parameters`, their `covariance` and their `model`.
 
     Raises:
-        ValueError: if an arm has no steps, or the literal MLE has several recurrent classes.
+        ValueError: if an arm has no steps, or the literal MLE has several recurrent classes. With
+            a family, if the effect depends on parameters that the tally cannot identify.
 
     References:
         Glynn, Johari and Rasouli, "Adaptive Experimental Design with Temporal Interference: A
@@ -65,6 +79,12 @@ def fit(tally: Tally, *, prior: ArrayLike = DEFAULT_PRIOR) -> Model:
         >>> jt.fit(tally, prior=0).transitions[0].tolist()
         [[0.5, 0.5], [1.0, 0.0]]
     """
+    check_family(family)
+    if family is not None and isinstance(tally, Tally):
+        found = checked_fit(tally, family, as_nonnegative(prior, "prior"))
+        return family.at(
+            *nan_on_failure(found.status, (found.family.point, found.family.covariance))
+        )
     check_every_arm_ran(tally)
     pattern, *arrays = _fit(tally, as_nonnegative(prior, "prior"))
     return Model(*arrays, pattern=pattern)

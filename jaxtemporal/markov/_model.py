@@ -264,8 +264,8 @@ def check_model(model: object) -> None:
     """Refuse anything but one model with arms to compare."""
     if not isinstance(model, Model):
         advice = (
-            " This needs a table of moves. For a simulator, simulated_effect gives the effect, and "
-            "sweep or objectives.simulated_mse the error of a design."
+            " This needs a table of moves. A family has one as its .model. For a simulator, "
+            "simulated_effect gives the effect, and objectives.simulated_mse a design's error."
         )
         raise TypeError(
             f"Expected a jaxtemporal.Model, not {type(model).__name__}."

@@ -1,6 +1,5 @@
 """A user's own system, given by its step function."""
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -179,12 +178,6 @@ class Simulator(System):
         if len(effect) != self.num_arms - 1 or (is_eager(effect) and not np.isfinite(effect).all()):
             raise ValueError(f"effect must be one finite number for each treatment, not {effect}.")
         return effect
-
-    def with_fields(self, **fields: Any) -> "Simulator":
-        """A copy with these fields in place of its own, unchecked."""
-        changed = copy.copy(self)
-        vars(changed).update(fields)
-        return changed
 
     def _as_columns(self, values: PyTree) -> Float[Array, "U columns"]:
         """From an array, or a list with an entry for each column."""

@@ -1,7 +1,8 @@
 """What an experiment runs on. A `Model` is a table of moves, and a `Simulator` a step function."""
 
 import abc
-from typing import TYPE_CHECKING
+import copy
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -52,6 +53,12 @@ class System(Printable):
     def num_units(self) -> int:
         """U."""
         return 1
+
+    def with_fields(self, **fields: Any) -> Self:
+        """A copy with these fields in place of its own, unchecked."""
+        changed = copy.copy(self)
+        vars(changed).update(fields)
+        return changed
 
     # A subclass may give these as fields, which properties here would hide at run time.
     if TYPE_CHECKING:

@@ -8,5 +8,4 @@ from ._problem import Problem, overruns
 from ._solver import minimise
 from ._variance import as_policy, asymptotic_variance, check_reach, effect_variances
 from ._variance import markov_occupancy, mixed_chain, normalised_policy, occupancy, reach_status
-from ._variance import sqrt_weights
 from ._variance import feeds_empty_cells

@@ -26,7 +26,7 @@ from .._base import (
     raise_on_failure,
     require,
 )
-from ..markov import Model, check_model, solve_arms
+from ..markov import Family, Model, check_model, model_of, solve_arms
 from ._constraints import (
     Constraints,
     as_limits,
@@ -39,7 +39,7 @@ from ._control import check_budget, least_loss
 from ._problem import Problem
 from ._sensitivity import differentiable_optimum
 from ._solver import minimise
-from ._variance import counted_variances, sqrt_weights
+from ._variance import counted_variances
 
 # A frontier's default number of points, and the most that may be asked for, at a solve each.
 _POINTS, _MOST_POINTS = 12, 10_000
@@ -77,7 +77,10 @@ class OptimalDesign(Printable):
 
 
 def optimal_design(
-    model: Model, constraints: Constraints | None = None, *, tolerance: ArrayLike | None = None
+    model: Model | Family,
+    constraints: Constraints | None = None,
+    *,
+    tolerance: ArrayLike | None = None,
 ) -> OptimalDesign:
     """Find the design under which the MLE of the effect has the least asymptotic variance.
 
@@ -86,6 +89,9 @@ def optimal_design(
     over the occupancies κ that a design can reach: those that sum to 1 and have equal flows into
     and out of each state. π and σ² are each arm's stationary law and step variance. With more than
     two arms, V is the sum of the effects' variances.
+
+    For a `Family` it is instead cᵀ I(κ)⁻¹ c, where I is Fisher's information about its parameters
+    and c the effect's gradient in them.
 
     The problem is convex, and an interior-point method solves it to a certified duality gap. The
     result is differentiable in the model and the constraints.
@@ -112,21 +118,21 @@ def optimal_design(
         >>> print(f"{jt.optimal_design(jt.models.queue(10)).variance:.0f}")
         914
     """
-    check_model(model)
+    check_model(model_of(model))
     check_constraints(constraints, model.num_arms)
     known = tolerance is not None and is_eager(tolerance)
     if known and not 0 < as_scalar(tolerance, "tolerance") < 1:
         raise ValueError(f"tolerance must be between 0 and 1, not {tolerance}.")
     design = solve_design(model, constraints, tolerance)
     if constraints is not None and has_failed(design.status):
-        check_budget(model, constraints)
+        check_budget(model_of(model), constraints)
     raise_on_failure(design.status, "The optimal design")
     return design
 
 
 @jit_solver
 def solve_design(
-    model: Model,
+    system: Model | Family,
     constraints: Constraints | None,
     tolerance: ArrayLike | None = None,
     exploring: Float[Array, "A S"] | None = None,
@@ -135,14 +141,14 @@ def solve_design(
 
     `exploring` raises the floor, as in `as_limits`.
     """
+    model = model_of(system)
     dtype = model.transitions.dtype
     if tolerance is None:
         tolerance = 1e-8 if dtype == jnp.float64 else 5e-5
     tolerance = lax.stop_gradient(jnp.asarray(tolerance, dtype))
     arms, effect = solve_arms(model)
-    relative, unit = sqrt_weights(arms)
     losses = lost_rewards(model, arms, effect)
-    problem = Problem.of(model, arms.stationary, relative)
+    problem, unit = Problem.of(system, arms)
     status = first_failure(*arms.status)
     if constraints is not None:
         problem = problem._replace(limits=as_limits(constraints, losses, exploring))
@@ -193,7 +199,10 @@ class Frontier(OptimalDesign):
 
 
 def frontier(
-    model: Model, constraints: Constraints | None = None, *, budgets: npt.ArrayLike | None = None
+    model: Model | Family,
+    constraints: Constraints | None = None,
+    *,
+    budgets: npt.ArrayLike | None = None,
 ) -> Frontier:
     """Trace the trade between what an experiment learns and what it costs.
 
@@ -224,10 +233,10 @@ def frontier(
         check_shape(given, [(None,)], "budgets must be a list of numbers, of shape (points,)")
         as_count(len(given), "The number of budgets", most=_MOST_POINTS)
         if is_eager(model, constraints, given):
-            check_budget(model, replace(constraints, max_lost_reward=np.min(given)))
+            check_budget(model_of(model), replace(constraints, max_lost_reward=np.min(given)))
         return _solve_each(model, constraints, jnp.asarray(given, loosest.variance.dtype))
 
-    least, last = least_loss(model, constraints), _LAST_POINT
+    least, last = least_loss(model_of(model), constraints), _LAST_POINT
     span = loosest.lost_reward - least
     while True:
         shares = np.geomspace(1, last, _POINTS, dtype=least.dtype)
@@ -239,7 +248,7 @@ def frontier(
         last = float(shares[max(int(np.argmax(curve.status != 0)) - 1, 0)])
 
 
-def _solve_each(model: Model, constraints: Constraints, budgets: Array) -> Frontier:
+def _solve_each(model: Model | Family, constraints: Constraints, budgets: Array) -> Frontier:
     def solve_at(budget: Array | float) -> OptimalDesign:
         return solve_design(model, replace(constraints, max_lost_reward=budget), None)
 

@@ -26,7 +26,7 @@ from .._backend import cell_sums, matmul
 from .._base import ratio
 from ..markov import Pattern
 from ._constraints import blended, free_share
-from ._problem import InverseHessian, Problem, overruns
+from ._problem import Problem, overruns
 
 # Far from the optimum a Newton step is a poor guide, so a μ changes by at most this factor.
 _MOST_GROWTH = 4
@@ -79,20 +79,21 @@ def lower_bound(problem: Problem, multipliers: Multipliers, prices: Array, slope
     return bound if floor is None else jnp.where(total < 0, jnp.inf, bound)
 
 
+def bound_in_family(problem: Problem, multipliers: Multipliers, prices: Array, u: Array) -> Array:
+    """The same for a family: if no cell's gain is above its price, then Σ κ uᵀ I u ≤ λ."""
+    assert problem.information is not None
+    gains = problem.information.gains(u)
+    shortfall = (blended(problem.floor, gains) - prices).max()
+    total = multipliers.total + shortfall + (gains * problem.past).sum()
+    bound = (problem.information.gradient * u).sum() ** 2 / total
+    return bound if problem.floor is None else jnp.where(total < 0, jnp.inf, bound)
+
+
 def duality_gap(problem: Problem, kappa: Array, bound: Array) -> Array:
     """The relative distance of V from its bound, or a limit's relative overrun if that is more."""
     gap = abs(1 - bound / problem.variance(kappa))
     overrun = ratio(*overruns(problem, kappa)).max(initial=4 * jnp.finfo(gap.dtype).eps)
     return jnp.maximum(gap, overrun)
-
-
-def responses(inverse_hessian: InverseHessian, left: Float[Array, "A S 3"]) -> Float[Array, "2 3"]:
-    """How far each limit's cost falls along the Newton direction of each projected residual.
-
-    The residuals are the gradient, the cap's costs and the budget's.
-    """
-    whitened = inverse_hessian.whiten(left).reshape(-1, 3)
-    return matmul(whitened[:, 1:].T, whitened)
 
 
 def solve_pair(matrix: Float[Array, "2 2"], target: Array, active: Array) -> Float[Array, " 2"]:
@@ -107,7 +108,7 @@ def solve_pair(matrix: Float[Array, "2 2"], target: Array, active: Array) -> Flo
 
 
 def reprice(problem: Problem, kappa: Array, current: Array, falls: Array) -> Float[Array, " 2"]:
-    """The change d in the limits' multipliers, given the `responses` as `falls`.
+    """The change d in the limits' multipliers, given the limits' rows of the `responses`.
 
     After the Newton step the limits' overruns would be o − Qd, where Q is their response to their
     own costs. Minimising ½ d·Qd − d·o over a box that keeps μ ≥ 0 gives complementary slackness.

@@ -2,6 +2,8 @@
 
     minimise  V(κ) = Σ w / (past + κ)   over κ in K, subject to Σ κe ≤ 0 for each limit e.
 
+Within a family of models, V is instead that of `_information.py`.
+
 K is the set of occupancies that a design can reach (`_projection.py`). `past` is zero for a new
 experiment. For one under way it is the visits so far, and the minimum is the best way to go on.
 
@@ -18,9 +20,22 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .._backend import add_up, cell_sums, matmul
-from ..markov import DENSE, Chain, Inverted, Model, Pattern, Sparse, arm_transitions, solve
+from ..markov import (
+    DENSE,
+    Chain,
+    Family,
+    Inverted,
+    Model,
+    Pattern,
+    PoissonSolution,
+    Sparse,
+    arm_transitions,
+    model_of,
+    solve,
+)
 from ._constraints import LinearConstraints, blended, free_share, with_floor
-from ._variance import mixed_chain
+from ._information import Information
+from ._variance import mixed_chain, sqrt_weights
 
 
 class InverseHessian(NamedTuple):
@@ -68,12 +83,21 @@ class InverseHessian(NamedTuple):
         return (self.factor * add_up(self.factor * values[:, None])[None]).sum(axis=1)
 
 
+class Coupling(NamedTuple):
+    """A family's part of the Hessian, G M⁻¹ Gᵀ, and the u at which it was taken."""
+
+    weights: Float[Array, "P treatments"]
+    columns: Float[Array, "A S R"]
+    matrix: Float[Array, "R R"]
+
+
 class Slopes(NamedTuple):
     """How fast V falls with each true cell and the barrier with each draw, and their curvature."""
 
     of_variance: Float[Array, "A S"]
     of_barrier: Float[Array, "A S"]
     inverse_hessian: InverseHessian
+    coupling: Coupling | None = None
 
 
 class Iterate(NamedTuple):
@@ -126,6 +150,7 @@ class Problem(NamedTuple):
         sqrt_weights: √w, scaled to at most 1. The square root underflows much later than w.
         limits: the floor, the cap and the budget, if there are any.
         past: the visits so far, divided by the number of steps that are being planned.
+        information: a family's, which defines V. `sqrt_weights` is then only a guess at κ.
     """
 
     pattern: Pattern
@@ -134,14 +159,21 @@ class Problem(NamedTuple):
     sqrt_weights: Float[Array, "A S"]
     limits: LinearConstraints | None = None
     past: Float[Array, "A S"] | float = 0.0
+    information: Information | None = None
 
     @staticmethod
-    def of(model: Model, stationary: Array, sqrt_weights: Array) -> "Problem":
-        """The problem for a model, with no limits. A small sparse model is made dense."""
+    def of(system: Model | Family, arms: PoissonSolution) -> tuple["Problem", Float[Array, ""]]:
+        """The problem with no limits, and the root of its unit. A small model is made dense."""
+        model = model_of(system)
         pattern, transitions = model.pattern, arm_transitions(model)
         if not pattern.is_large:
             pattern, transitions = DENSE, jax.vmap(pattern.as_matrix)(transitions)
-        return Problem(pattern, transitions, stationary, sqrt_weights)
+        information = None
+        if isinstance(system, Family):
+            guess, (information, unit) = arms.stationary, Information.of(system, arms)
+        else:
+            guess, unit = sqrt_weights(arms)
+        return Problem(pattern, transitions, arms.stationary, guess, information=information), unit
 
     @property
     def floor(self) -> Array | None:
@@ -166,9 +198,13 @@ class Problem(NamedTuple):
 
     def terms(self, kappa: Array) -> Float[Array, "A S"]:
         """Each cell's term of V."""
+        if (information := self.information) is not None:
+            return self.sample(kappa) * information.gains(information.weights(self.sample(kappa)))
         return self.sqrt_weights * (self.sqrt_weights / self.sample(kappa))
 
     def variance(self, kappa: Array) -> Float[Array, ""]:
+        if self.information is not None:
+            return self.information.variances(self.sample(kappa)).sum()
         return self.terms(kappa).sum()
 
     def evaluate(
@@ -188,9 +224,9 @@ class Problem(NamedTuple):
         if isinstance(self.pattern, Sparse) and self.pattern.landing is not None:
             # Jumps make their landing state's column dense, so that is the one to leave out.
             at_root = self.pattern.landing
-        reduced_costs = (
-            self._reduced_costs(chain, policy, kappa, charges) if self.pattern.is_large else None
-        )
+        reduced_costs = None
+        if self.pattern.is_large and self.information is None:
+            reduced_costs = self._reduced_costs(chain, policy, kappa, charges)
         return Iterate(policy, kappa, at_root, visits, reduced_costs, chain.status)
 
     def _reduced_costs(
@@ -206,9 +242,11 @@ class Problem(NamedTuple):
         values = gains + cell_sums(self.chains * self.pattern.rises(potential)[None])
         return (policy * values).sum(axis=0, keepdims=True) - values
 
-    def slopes(self, point: Iterate, barrier_weights: Array) -> Slopes:
-        """The derivatives of V and of the barrier −Σ b log κ."""
+    def slopes(self, point: Iterate, barrier_weights: Array, prices: Array | None = None) -> Slopes:
+        """The derivatives of V and of the barrier −Σ b log κ, given the latest prices if any."""
         sample, mass = self.sample(point.kappa), point.kappa.sum(axis=0)
+        if self.information is not None:
+            return self._slopes_in_family(self.information, point, barrier_weights, prices)
         of_variance, of_barrier = (self.sqrt_weights / sample) ** 2, barrier_weights / point.kappa
         # The barrier's curvature is z/κ, where z = b/κ estimates the multiplier of κ ≥ 0.
         z = of_barrier
@@ -222,6 +260,29 @@ class Problem(NamedTuple):
         on_draws = z * (mass[None] / point.kappa)
         inverse_hessian = InverseHessian.of(mass, on_cells, on_draws, self.floor)
         return Slopes(of_variance, of_barrier, inverse_hessian)
+
+    def _slopes_in_family(
+        self, information: Information, point: Iterate, barrier_weights: Array, prices: Array | None
+    ) -> Slopes:
+        """V's curvature is of low rank, so the diagonal holds only the barrier's.
+
+        Most of the optimum's cells are empty or alone in their state, as in a linear program. Their
+        reduced costs estimate the multipliers of κ ≥ 0, as a primal-dual method has them.
+        """
+        sample, mass = self.sample(point.kappa), point.kappa.sum(axis=0)
+        weights = information.weights(sample)
+        of_variance, of_barrier = information.gains(weights), barrier_weights / point.kappa
+        z = of_barrier
+        if prices is not None:
+            z = jnp.fmax(z, prices - blended(self.floor, of_variance))
+        # A trace more keeps the projection within the precision.
+        z += float(jnp.finfo(z.dtype).eps) ** 0.6 * self.variance(point.kappa)
+        on_draws = z * (mass[None] / point.kappa)
+        inverse_hessian = InverseHessian.of(mass, on_draws * 0, on_draws, None)
+        columns = blended(self.floor, information.columns(weights).reshape(*sample.shape, -1))
+        effects = jnp.eye(weights.shape[1], dtype=z.dtype)
+        coupling = Coupling(weights, columns, jnp.kron(information.total(sample) / 2, effects))
+        return Slopes(of_variance, of_barrier, inverse_hessian, coupling)
 
     def without_transients(self, at_root: Array) -> "Problem":
         """Send the states that are transient under every design straight to the root.

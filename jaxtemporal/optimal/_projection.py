@@ -45,7 +45,8 @@ from ..markov import (
     choose_elimination,
     leak,
 )
-from ._problem import InverseHessian, Iterate
+from ._information import solve_definite
+from ._problem import InverseHessian, Iterate, Slopes
 
 # XLA keeps a product of this many rows on one thread.
 _GRAM_ROWS = 16
@@ -113,6 +114,50 @@ class DenseFlows(NamedTuple):
 
         # Unlike `cond` under `vmap`, a loop does not run when no element of the batch needs it.
         return lax.while_loop(lambda carry: ~carry[0], by_qr, (accurate, quick))[1]
+
+
+class Projected(NamedTuple):
+    """For each residual r, with H⁻¹ the diagonal part alone, a direction is −H⁻¹ left.
+
+    Attributes:
+        changes: those of the multipliers, as `project` gives them.
+        pulls: in a family, M⁻¹ Gᵀ times the direction, which is −2 times the change in u.
+        responses: how far each residual's cost falls along each one's direction.
+    """
+
+    left: Float[Array, "A S K"]
+    changes: Float[Array, "S K"]
+    pulls: Float[Array, "R K"] | None
+    responses: Float[Array, "K K"]
+
+
+def project(
+    flows: "DenseFlows | SparseFlows",
+    point: Iterate,
+    slopes: Slopes,
+    residuals: Array,
+    imbalance: Array,
+) -> Projected:
+    """Project in the whole Hessian's metric. A part of low rank joins by Woodbury's identity."""
+    metric, coupling, count = slopes.inverse_hessian, slopes.coupling, residuals.shape[2]
+
+    def products(left: Array) -> Array:
+        whitened = lax.collapse(metric.whiten(left), 0, 2)
+        return matmul(whitened.T, whitened)
+
+    if coupling is None:
+        left, changes = flows.project(point, metric, residuals, imbalance)
+        return Projected(left, changes, None, products(left))
+    both = jnp.concatenate([residuals, coupling.columns], axis=2)
+    imbalance = jnp.pad(imbalance, ((0, 0), (0, both.shape[2] - count)))
+    left, changes = flows.project(point, metric, both, imbalance)
+    moments = products(left)[count:]
+    # A direction that changes the equalities is not orthogonal to their columns.
+    moved = moments[:, :count] + matmul(changes[:, count:].T, imbalance[:, :count])
+    pulls = -solve_definite(coupling.matrix + moments[:, count:], moved)
+    left, changes = (x[..., :count] + matmul(x[..., count:], pulls) for x in (left, changes))
+    responses = products(left) + matmul(pulls.T, matmul(coupling.matrix, pulls))
+    return Projected(left, changes, pulls, responses)
 
 
 def flows_of(pattern: Pattern, transitions: Float[Array, "A S D"]) -> "DenseFlows | SparseFlows":

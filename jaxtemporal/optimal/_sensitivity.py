@@ -29,9 +29,9 @@ from jaxtyping import Array, Bool, Float
 from .._backend import matmul, one_hot
 from .._base import ratio
 from ..markov import kinked, least_occupancy
-from ._duality import responses, solve_pair
+from ._duality import solve_pair
 from ._problem import Problem, reachable
-from ._projection import flows_of
+from ._projection import flows_of, project
 from ._solver import SolverState
 from ._variance import variance_terms
 
@@ -85,6 +85,8 @@ def _optimum_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
         kappa = point.kappa * (1 + shift.cells)
         prices = multipliers.prices(problem.pattern, problem.chains, problem.excesses)
         paid = (kappa * prices - end.barrier.weights * jnp.log1p(shift.cells)).sum()
+        if problem.information is not None:
+            return problem.variance(kappa) + paid - multipliers.total
         variance = variance_terms(problem.sqrt_weights, problem.sample(kappa)).sum()
         faint = ratio(ratio(jnp.where(noiseless & ~empty, variances, 0), unit), unit)
         variance += variance_terms(problem.stationary, problem.sample(kappa), faint).sum()
@@ -110,7 +112,9 @@ def _optimum_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
         added = kinked(added, variances, noiseless & (empty | (unit == 0)))
         return kinked(added, problem.transitions, _unpriced_moves(fixed, empty, priced))
 
-    _, (growth, mark) = jax.jvp(at_zeros, data, changes)
+    growth = mark = jnp.zeros_like(variance)
+    if problem.information is None:
+        _, (growth, mark) = jax.jvp(at_zeros, data, changes)
     change = change._replace(cells=jnp.where(point.visited, change.cells, 0) + growth)
     return (shift, variance), (change, slope * unit * unit + mark)
 
@@ -153,12 +157,13 @@ def _solve_roughly(problem: Problem, end: SolverState, target: Shift) -> Shift:
     point, problem = end.point, problem.without_transients(end.point.at_root)
     least = float(jnp.finfo(point.kappa.dtype).eps) ** 0.5 * problem.variance(point.kappa)
     weights = end.barrier.weights + least * point.kappa
-    *_, inverse_hessian = problem.slopes(point._replace(reduced_costs=None), weights)
+    slopes = problem.slopes(point._replace(reduced_costs=None), weights)
+    inverse_hessian = slopes.inverse_hessian
     gradient = -target.cells / point.kappa
     residuals = jnp.concatenate([gradient[..., None], problem.excesses], axis=2)
     imbalance = jnp.zeros_like(residuals[0]).at[:, 0].set(target.states)
     flows = flows_of(problem.pattern, problem.chains)
-    left, changes = flows.project(point, inverse_hessian, residuals, imbalance)
+    left, changes, _, responses = project(flows, point, slopes, residuals, imbalance)
 
     def step(left: Array) -> Array:
         return -inverse_hessian.times(left) / point.policy
@@ -166,7 +171,7 @@ def _solve_roughly(problem: Problem, end: SolverState, target: Shift) -> Shift:
     by_limit = target.limits
     if problem.limits is not None:
         spent = ((point.kappa * step(left[..., 0]))[..., None] * problem.excesses).sum(axis=(0, 1))
-        response = responses(inverse_hessian, left)[:, 1:]
+        response = responses[1:, 1:]
         by_limit = solve_pair(response, spent - target.limits, end.multipliers.limits > 0)
     mix = jnp.append(1, by_limit)
     return Shift(step(matmul(left, mix)), matmul(changes, mix), by_limit)

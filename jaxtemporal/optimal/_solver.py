@@ -27,9 +27,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._backend import matmul
 from ._constraints import blended, with_floor
-from ._duality import Multipliers, duality_gap, lower_bound, reprice, responses
+from ._duality import Multipliers, bound_in_family, duality_gap, lower_bound, reprice
 from ._problem import Iterate, Problem, Slopes, overruns
-from ._projection import flows_of
+from ._projection import flows_of, project
 
 # Hard models have needed up to 100 steps, and most need under ten.
 _MOST_STEPS = 150
@@ -96,7 +96,7 @@ def minimise(
         # Aim at κ ∝ √w, the optimum if every κ were reachable, with a little of every arm.
         by_state = problem.sqrt_weights.sum(axis=0, keepdims=True)
         policy = jnp.where(by_state > 0, problem.sqrt_weights / by_state, 1)
-        policy += 1e-3 / len(policy)
+        policy += 1e-3 / len(policy) if problem.information is None else 1
     point = problem.evaluate(policy, problem.sqrt_weights)
     solver = _InteriorPoint(problem.without_transients(point.at_root), tolerance, most_steps)
     return lax.while_loop(solver.is_unfinished, solver.step, solver.init(point))
@@ -110,15 +110,19 @@ class _InteriorPoint:
         self.is_rough, self.most_steps = most_steps is not None, most_steps or _MOST_STEPS
         self.chains, self.excesses = problem.chains, problem.excesses
         self.flows = flows_of(problem.pattern, self.chains)
-        self.has_weight = (problem.sqrt_weights > 0).any(axis=0)
+        self.has_weight = (problem.sqrt_weights > 0).any(axis=0) & (problem.information is None)
         self.eps = float(jnp.finfo(self.chains.dtype).eps)
 
     def init(self, point: Iterate) -> SolverState:
         """Start with one price for all cells, which is right if κ ∝ √w is reachable."""
         total, zeros = self.problem.sqrt_weights.sum() ** 2, jnp.zeros_like(point.at_root)
+        if self.problem.information is not None:
+            total = self.problem.variance(point.kappa)
         multipliers = Multipliers(total, zeros, jnp.zeros_like(self.excesses[0, 0]))
         flat = jnp.full_like(point.kappa, total)
         bound = lower_bound(self.problem, multipliers, flat, flat)
+        if self.problem.information is not None:
+            bound = jnp.zeros_like(total)
         barrier = Barrier(zeros, jnp.full_like(total, 0.01), jnp.zeros_like(flat))
         gap = duality_gap(self.problem, point.kappa, bound)
         counts = jnp.int32(0), jnp.int32(0), jnp.int32(0)
@@ -134,9 +138,12 @@ class _InteriorPoint:
         problem, kappa = self.problem, now.point.kappa
         mass, terms = kappa.sum(axis=0), problem.terms(kappa)
         barrier, final_weights = self._shrink_barrier(now, mass, terms)
-        slopes = problem.slopes(now.point, barrier.weights)
-        multipliers, prices, move = self._newton_direction(now, slopes)
-        bound = self._dual_bound(now, multipliers, prices, slopes, move, terms)
+        slopes = problem.slopes(now.point, barrier.weights, now.prices)
+        multipliers, prices, move, weights = self._newton_direction(now, slopes)
+        if weights is None:
+            bound = self._dual_bound(now, multipliers, prices, slopes, move, terms)
+        else:
+            bound = jnp.fmax(now.bound, bound_in_family(problem, multipliers, prices, weights))
 
         direction = move / now.point.policy
         safe = self._is_safe(now, direction, mass, bound)
@@ -166,13 +173,14 @@ class _InteriorPoint:
         final = self.tolerance / 100 * unit * jnp.where(self.has_weight, mass, peaks)[None]
         # A cell whose own w/κ keeps it away from zero gets its final weight at once.
         needless = (terms > 10 * weights) & (self.problem.limits is None)
+        needless &= self.problem.information is None
         weights = jnp.where(needless | (now.gap <= self.tolerance), final, weights)
         return Barrier(peaks, strength, weights), final
 
     def _newton_direction(
         self, now: SolverState, slopes: Slopes
-    ) -> tuple[Multipliers, Array, Array]:
-        """New multipliers, their prices, and the change in κ as a share of each state's mass.
+    ) -> tuple[Multipliers, Array, Array, Array | None]:
+        """New multipliers, their prices, κ's change as a share of each state's mass, and any new u.
 
         The projection is linear, so each limit's costs are projected beside the gradient, and are
         mixed in once the change in that limit's multiplier is known.
@@ -181,14 +189,22 @@ class _InteriorPoint:
         gradient = now.prices - blended(problem.floor, slopes.of_variance) - slopes.of_barrier
         residuals = jnp.concatenate([gradient[..., None], self.excesses], axis=2)
         balanced = jnp.zeros_like(residuals[0])
-        left, changes = self.flows.project(point, inverse_hessian, residuals, balanced)
+        left, changes, pulls, responses = project(self.flows, point, slopes, residuals, balanced)
         by_limit = now.multipliers.limits
         if problem.limits is not None:
-            by_limit = reprice(problem, point.kappa, by_limit, responses(inverse_hessian, left))
+            by_limit = reprice(problem, point.kappa, by_limit, responses[1:])
         mix = jnp.append(1, by_limit)
         multipliers = now.multipliers.moved(point.at_root, matmul(changes, mix), by_limit)
-        prices = multipliers.prices(problem.pattern, self.chains, self.excesses)
-        return multipliers, prices, -inverse_hessian.times(matmul(left, mix))
+        move = -inverse_hessian.times(matmul(left, mix))
+        if slopes.coupling is None or pulls is None:
+            prices = multipliers.prices(problem.pattern, self.chains, self.excesses)
+            return multipliers, prices, move, None
+        # Every price must be accurate here, and the changes have digits that their sum has lost.
+        origin = jax.tree.map(jnp.zeros_like, multipliers)
+        change = origin.moved(point.at_root, matmul(changes, mix), by_limit)
+        prices = now.prices + change.prices(problem.pattern, self.chains, self.excesses)
+        weights = slopes.coupling.weights
+        return multipliers, prices, move, weights - matmul(pulls, mix).reshape(weights.shape) / 2
 
     def _dual_bound(
         self,

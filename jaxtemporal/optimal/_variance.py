@@ -16,7 +16,7 @@ import numpy as np
 import numpy.typing as npt
 from jaxtyping import Array, Bool, Float
 
-from .._backend import add_up, is_eager, jit_solver
+from .._backend import add_up, is_eager, jit_solver, matmul
 from .._base import (
     Status,
     as_numbers,
@@ -29,6 +29,7 @@ from .._base import (
     require,
 )
 from ..markov import (
+    Family,
     Model,
     Pattern,
     PoissonSolution,
@@ -40,15 +41,18 @@ from ..markov import (
     check_one_class,
     kinked,
     least_occupancy,
+    model_of,
     normalised,
     one_sided,
     recurrent_classes,
     solve,
     solve_arms,
+    whitening,
 )
+from ._information import Information, solve_definite
 
 
-def occupancy(model: Model, probabilities: npt.ArrayLike) -> Float[Array, "A S"]:
+def occupancy(model: Model | Family, probabilities: npt.ArrayLike) -> Float[Array, "A S"]:
     """The long-run share of steps that run each arm in each state, under a Markov design.
 
         κ(a,x) = p(a,x) ρ(x),
@@ -72,15 +76,16 @@ def occupancy(model: Model, probabilities: npt.ArrayLike) -> Float[Array, "A S"]
         >>> print(f"{kappa[1].sum():.3f} {kappa[:, 0].sum():.3f}")
         0.500 0.242
     """
-    return _under_policy(_occupancy, model, probabilities)
+    return _under_policy(_occupancy, model_of(model), probabilities)
 
 
-def asymptotic_variance(model: Model, probabilities: npt.ArrayLike) -> Float[Array, ""]:
+def asymptotic_variance(model: Model | Family, probabilities: npt.ArrayLike) -> Float[Array, ""]:
     """The limit of n times the variance of the MLE of the effect, under a Markov design.
 
         V = Σ π(a,x)² σ²(a,x) / κ(a,x),
 
     where π and σ² are each arm's stationary law and step variance, and κ is the `occupancy`.
+    For a `Family` it is that of the MLE within it, cᵀ I(κ)⁻¹ c.
 
     Args:
         model: the system.
@@ -101,6 +106,10 @@ def asymptotic_variance(model: Model, probabilities: npt.ArrayLike) -> Float[Arr
         >>> print(f"{jt.asymptotic_variance(jt.models.queue(10), np.full((2, 10), 0.5)):.1f}")
         1082.6
     """
+    if isinstance(model, Family):
+        variance, status = _variance_in_family(model, occupancy(model, probabilities))
+        raise_on_failure(status, "The design")
+        return variance
     return _under_policy(_asymptotic_variance, model, probabilities)
 
 
@@ -240,6 +249,20 @@ def _asymptotic_variance(model: Model, policy: Array) -> tuple[Array, Array]:
         require(jnp.isfinite(variance), Status.IMPRECISE),
     )
     return nan_on_failure(status, variance), status
+
+
+@jit_solver
+def _variance_in_family(family: Family, kappa: Array) -> tuple[Array, Array]:
+    arms, _ = solve_arms(family.model)
+    information, unit = Information.of(family, arms)
+    # The design may miss parameters altogether, which matters only if the effect needs them.
+    root = whitening(matrix := information.total(kappa))
+    unseen = jnp.diag(~root.any(axis=0)).astype(root.dtype)
+    gradient = matmul(root.T, information.gradient)
+    weights = solve_definite(matmul(root.T, matmul(matrix, root)) + unseen, gradient)
+    missed = information.gradient - matmul(matrix, matmul(root, weights))
+    status = first_failure(*arms.status, require((abs(missed) < 1e-3).all(), Status.NOT_IDENTIFIED))
+    return nan_on_failure(status, (gradient * weights).sum() * unit * unit), status
 
 
 def _under_policy(compute: Callable, model: Model, probabilities: npt.ArrayLike) -> Array:

@@ -19,7 +19,7 @@ from ..designs import (
     schedule_of,
 )
 from ..estimators import LSTD, MLE, Estimator, check_estimator, linear_form_of, needs_only_tally
-from ..markov import Model, Simulator, System, check_system
+from ..markov import Family, Model, Simulator, System, check_system, model_of
 from ..optimal import as_policy, normalised_policy
 from ._dynamics import Dynamics, Start
 from ._random import Stream
@@ -48,6 +48,7 @@ class Setup(NamedTuple):
 
 def dynamics_of(system: System) -> Dynamics:
     """The system as the driver runs it."""
+    system = model_of(system)
     dynamics = next(_DYNAMICS[kind] for kind in _DYNAMICS if isinstance(system, kind))
     return dynamics(system)  # type: ignore[call-arg]
 
@@ -70,7 +71,8 @@ def estimator_for(system: System, estimator: Estimator | None) -> Estimator:
             "estimator that needs neither, such as SampleAverage()."
         )
     if estimator is None:
-        return MLE() if has_observations(system) else LSTD()
+        family = system if isinstance(system, Family) else None
+        return MLE(family=family) if has_observations(system) else LSTD()
     check_estimator(estimator)
     return estimator
 

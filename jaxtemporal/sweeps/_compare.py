@@ -28,7 +28,7 @@ from ..estimators import (
     SampleAverage,
     needs_only_tally,
 )
-from ..markov import Model, Simulator, System, check_system
+from ..markov import Model, Simulator, System, check_system, model_of
 from ..optimal import OptimalDesign, optimal_design
 from ..simulation import Runs, simulate, true_effect
 from ._scores import Row, Scores
@@ -248,7 +248,7 @@ def compare(
     steps = as_count(steps, "steps")
     replications = as_count(replications, "replications")
     truth = true_effect(key, model, steps, replications)
-    optimal = optimal_design(model) if isinstance(model, Model) else None
+    optimal = optimal_design(known) if isinstance(known := model_of(model), Model) else None
     runs = {
         name: simulate(key, model, *pair, steps=steps, replications=replications, progress=progress)
         for name, pair in candidates.items()

@@ -19,7 +19,7 @@ import numpy as np
 
 from ..designs import Design
 from ..estimators import Estimator
-from ..markov import System
+from ..markov import Family, System
 from ._scores import Scores
 
 Item = TypeVar("Item")
@@ -142,6 +142,7 @@ def as_plain(value: Any) -> Hashable:
 def _check_columns(coordinates: Iterable[str]) -> None:
     scores = Scores.empty(1).columns((0,), 1, 1.0)
     taken = {*NAMES, "steps", "arm", "effect", "effect_error", "least_variance", *scores}
+    taken |= {"family_variance", "family_mse", "family_mse_error"}
     for name in coordinates:
         if name in taken:
             raise ValueError(f"A table already has a column {name!r}. Rename that coordinate.")
@@ -224,6 +225,8 @@ def name_of(thing: object) -> str:
         # Any other module is a group of settings, as `Constraints` is.
         if isinstance(value, eqx.Module) and not isinstance(value, System | Design | Estimator):
             arguments.append(f"{name}={name_of(value)}")
+        elif isinstance(value, Family):
+            arguments.append("family" if name == "model" else f"{name}=...")
         elif isinstance(value, int | float | str) and value != parameter.default:
             shown = f"{value:g}" if isinstance(value, float) else repr(value)
             bare = parameter.default is parameter.empty and parameter.kind != parameter.KEYWORD_ONLY

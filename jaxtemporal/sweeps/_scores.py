@@ -24,7 +24,7 @@ from jaxtyping import ArrayLike, Float, Int, PRNGKeyArray
 
 from .._base import MOST_STEPS, SolveError, Status
 from ..inference import Estimate
-from ..markov import Model, System
+from ..markov import Family, Model, System
 from ..optimal import optimal_design
 from ..simulation import Outcome, Runs, long_run_effect, true_effect
 
@@ -67,9 +67,10 @@ def _as_rows(found: Estimate) -> np.ndarray:
 
 
 def least_variance(system: System) -> float:
-    """V*, or NaN if there is none to be had."""
+    """V*, or a family's own bound, or NaN if there is none to be had."""
     try:
-        return float(optimal_design(system).variance) if isinstance(system, Model) else math.nan
+        has_one = isinstance(system, Model | Family)
+        return float(optimal_design(system).variance) if has_one else math.nan  # type: ignore[arg-type]
     except SolveError:
         return math.nan
 

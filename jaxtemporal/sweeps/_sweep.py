@@ -23,7 +23,7 @@ from .._backend import check_memory, is_eager
 from .._base import as_count
 from ..designs import Design
 from ..estimators import Estimator, check_estimator
-from ..markov import System
+from ..markov import Family, System, model_of
 from ..simulation import PlannedDesign, as_law, can_checkpoint, check_key, estimator_for, make_plan
 from ._fingerprint import as_in_version_1, fingerprint
 from ._grid import MOST_ROWS, NAMES, Point, as_names, coordinate_columns, name_of, numbered
@@ -105,8 +105,9 @@ def sweep(
     split = functools.partial(unstacked, system=next(iter(models.values())), steps=horizons[-1])
     designs = _named(designs, Design, "designs", split)
     if estimators is None:
-        defaults = (estimator_for(each, None) for each in models.values())
-        estimators = list({type(each): each for each in defaults}.values())
+        defaults = [estimator_for(each, None) for each in reversed(models.values())]
+        kinds = {jax.tree.structure(each): each for each in defaults}
+        estimators = list(reversed(kinds.values()))
     estimators = _named(estimators, Estimator, "estimators", split)
     axes = {"models": models, "designs": designs, "estimators": estimators}
     listed = {plural: list(axis.values()) for plural, axis in axes.items()}
@@ -143,7 +144,10 @@ def sweep(
         if np.isnan(record.truth).all():
             found = truth(each.model_name, each.horizons[-1], bool(record.done))
             records[each.number] = record._replace(truth=found)
-    bounds = {name: least_variance(model) for name, model in models.items()}
+    bounds = {name: [least_variance(model_of(model))] for name, model in models.items()}
+    if any(isinstance(model, Family) for model in models.values()):
+        for name, model in models.items():
+            bounds[name].append(least_variance(model) if isinstance(model, Family) else math.nan)
     done = [int(record.done) for record in records]
     with tqdm(
         total=sum(replications * each.horizons[-1] for each in simulations),
@@ -249,14 +253,14 @@ def _same(first: PlannedDesign, second: PlannedDesign) -> bool:
 def _tabulate(
     simulations: list[Simulation],
     records: list[Record],
-    bounds: dict[Hashable, float],
+    bounds: dict[Hashable, list[float]],
     estimator_names: list[Hashable],
     coordinates: list[dict[Hashable, Row]],
 ) -> Table:
     """Rows in the order of the arguments: by model, design, estimator, horizon and arm."""
     by_names: dict[tuple, list[tuple[Row, Sample]]] = {}
     for simulation, record in zip(simulations, records, strict=True):
-        (effect, error), bound = record.truth, bounds[simulation.model_name]
+        (effect, error), (bound, *in_family) = record.truth, bounds[simulation.model_name]
         for index in np.ndindex(record.origin.shape):
             horizon, estimator, arm = index
             steps, visits = simulation.horizons[horizon], record.visits[horizon]
@@ -267,6 +271,10 @@ def _tabulate(
             row |= {"steps": steps, "arm": arm + 1, "effect": float(effect[arm])}
             row |= record.scores.columns(index, int(record.done), bound / steps)
             row |= {"least_variance": bound, "effect_error": float(error[arm])}
+            for own in in_family:
+                scores = record.scores.columns(index, int(record.done), own / steps)
+                row |= {"family_variance": own, "family_mse": scores["relative_mse"]}
+                row["family_mse_error"] = scores["relative_mse_error"]
             row["bias_error"] = math.hypot(row["bias_error"], error[arm])
             sample = Sample(record.kept[:, horizon, estimator, arm], visits / max(visits.sum(), 1))
             by_names.setdefault(names, []).append((row, sample))

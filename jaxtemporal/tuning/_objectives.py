@@ -14,9 +14,9 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from .._backend import is_eager
 from .._base import MOST_STEPS, as_count
 from ..designs import Design
-from ..estimators import MLE, Estimator
+from ..estimators import Estimator
 from ..exact import exact_error
-from ..markov import Model, Simulator, System, by_edge, check_system
+from ..markov import Family, Model, Simulator, System, by_edge, check_system
 from ..simulation import Start, estimator_for, true_effect
 from ._simulated import simulated_error
 
@@ -187,7 +187,7 @@ def takes_key(function: Callable[..., Any], others: int, has_key: bool = False) 
 
 
 def _variance(model: Model, design: Design) -> Array:
-    return exact_error(model, design, MLE(), steps=MOST_STEPS).variance.sum() * float(MOST_STEPS)
+    return exact_error(model, design, steps=MOST_STEPS).variance.sum() * float(MOST_STEPS)
 
 
 def _mse(model: Model, tuned: PyTree, *, estimator: Estimator | None, **options: Any) -> Array:
@@ -228,8 +228,8 @@ def _stacked(models: Models) -> System:
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *alike)
 
 
-def _tables(models: Models) -> Model:
-    if not isinstance(stack := _stacked(models), Model):
+def _tables(models: Models) -> Model | Family:
+    if not isinstance(stack := _stacked(models), Model | Family):
         raise TypeError("A simulator has no formulas. Use objectives.simulated_mse.")
     return stack
 
