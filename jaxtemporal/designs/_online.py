@@ -168,7 +168,7 @@ class Online(Design):
     def limiting_design(self, model: Model, steps: ArrayLike) -> Design:
         known: Model | Family = model_of(model)
         if self.family is not None:
-            known = self.family.at(_limit_of_fit(self.family, known))
+            known = self.family.at(_limit_of_fit(self.family, model_of(model)))
         oracle = Oracle(known, constraints=self.constraints, exploration=self.exploration)
         return oracle.limiting_design(model, steps)
 

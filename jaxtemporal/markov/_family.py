@@ -131,7 +131,7 @@ class Family(System):
         given, shared = np.atleast_1d(states), np.zeros(model.num_states, bool)
         is_mask = given.dtype == bool and given.shape == shared.shape
         if not (is_mask or (given.dtype != bool and np.isin(given, range(len(shared))).all())):
-            raise ValueError(f"states must be from 0 to {len(shared) - 1}, or a mask: {states}.")
+            raise ValueError(f"states must be from 0 to {len(shared) - 1}, or a mask: {given}.")
         shared[given if is_mask else given.astype(int)] = True
         moves, rewards, noise = map(np.asarray, _arrays(model))
         moves, noise = (_from_control(each, shared) for each in (moves, noise))

@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from .._backend import einsum, jit_solver, matmul
+from .._backend import add_up, einsum, jit_solver, matmul
 from .._base import Status, first_failure, has_failed, raise_on_failure, ratio, require
 from ._arms import arm_transitions, by_edge, solve_arms
 from ._family import (
@@ -96,8 +96,8 @@ class _Likelihood(NamedTuple):
         errors = ratio(moves, visits) - edges.weights, means - edges.means
         errors = *errors, noise + errors[1] ** 2 - edges.noise  # type: ignore[assignment]
         terms = zip(slopes, weights, errors, strict=True)
-        score = sum(einsum("paxd,axd->p", x, y * z) for x, y, z in terms if x is not None)
-        return score, information(slopes, weights)  # type: ignore[return-value]
+        score = add_up(einsum("paxd,axd->p", x, y * z) for x, y, z in terms if x is not None)
+        return score, information(slopes, weights)
 
     def gain(self, old: Edges, new: Edges) -> Array:
         """The rise in the logarithm of the likelihood, or NaN if the new model is invalid."""
@@ -153,10 +153,10 @@ def _likelihood(tally: Tally, family: Family, prior: ArrayLike) -> tuple[_Likeli
     if slopes.weights is not None:
         possible |= (slopes.weights != 0).any(axis=0)
     seen = seen._replace(weights=jnp.where(possible, seen.weights, 0))
-    sizes = sum(
+    sizes = add_up(
         (x**2 * possible[None].astype(x.dtype)).sum(axis=3) for x in jax.tree.leaves(slopes)
     )
-    shares = ratio(sizes, sizes.sum(axis=(1, 2), keepdims=True)).max(axis=0)  # type: ignore[attr-defined, arg-type]
+    shares = ratio(sizes, sizes.sum(axis=(1, 2), keepdims=True)).max(axis=0)
     extra = shares * jnp.maximum(jnp.asarray(prior, shares.dtype), _LEAST_PRIOR)
     even = possible.astype(extra.dtype)
     pseudo_counts = extra[..., None] * (start.weights + even / even.sum(axis=2, keepdims=True)) / 2

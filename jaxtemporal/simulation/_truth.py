@@ -9,7 +9,7 @@ function does not say which kind it is, so long runs are asked two questions:
   arm. The experiment's steps are run twice: as they are, and with that part as old as it became in
   the long runs.
 
-A system drifts if either comparison shows a difference, in the mean or in the spread.
+A system drifts if either comparison shows another mean, or twice the spread.
 """
 
 import functools
@@ -36,6 +36,8 @@ from ._stepping import Advance, for_each_step, warmed_up
 
 # A simulator's long runs have at least this many steps, and there are at least this many of them.
 _LONG_RUN, _LONG_RUNS = 100_000, 32
+# They take this many more, so as not to end at the phase of a cycle at which they began.
+_ODD_STEPS = 1381
 # The runs over an experiment's own steps. They leave an error of a sixteenth of a run's, or less.
 _SHORT_RUNS = 256
 # Two means differ if they are this many 95% margins apart, which chance does once in 10,000 times.
@@ -88,7 +90,7 @@ def simulated_effect(
     if not isinstance(model, Simulator):
         return long_run_effect(key, model, steps, replications)
     simulator = no_derivative(model, "A simulation", "Use finite differences, with one key.")
-    stream, length = Stream.from_key(key), jnp.maximum(steps, _LONG_RUN)
+    stream, length = Stream.from_key(key), jnp.maximum(steps, _LONG_RUN) + _ODD_STEPS
     # Short runs are made up into long ones.
     runs = replications * min(steps, _LONG_RUN) // _LONG_RUN if is_eager(steps) else replications
     runs = max(runs, min(replications, _LONG_RUNS))
@@ -227,15 +229,16 @@ def _judge(ends: Array, young: Array, old: Array, length: Array) -> tuple[Estima
 
 
 def _differ(first: Array, second: Array, origins: int, least: float) -> Bool[Array, ""]:
-    """Whether paired runs differ in mean or in mean deviation. If any overflowed, they do.
+    """Whether the second runs have another mean, twice the deviation, or an overflow.
 
     Runs that are `origins` apart came from one long run, and so are not independent.
     """
     centre, groups = first.mean(axis=0, keepdims=True), min(origins, len(first))
-    gaps = jnp.stack([second - first, abs(second - centre) - abs(first - centre)], axis=1)
+    gaps = jnp.stack([second - first, abs(second - centre) - 2 * abs(first - centre)], axis=1)
     gaps = gaps[: len(gaps) - len(gaps) % groups].reshape(-1, groups, *gaps.shape[1:]).mean(axis=0)
     margin = float(t_quantile(groups - 1) / np.sqrt(groups)) * gaps.std(axis=0, ddof=1)
-    return ~(abs(gaps.mean(axis=0)) <= _MARGINS * margin + least * abs(centre)).all()
+    moved, widened = gaps.mean(axis=0)
+    return ~(jnp.stack([abs(moved), widened]) <= _MARGINS * margin + least * abs(centre)).all()
 
 
 @jax.jit

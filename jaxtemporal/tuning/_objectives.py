@@ -149,6 +149,7 @@ def simulated_mse(
 
     Args:
         models: one model or simulator, a list of them, or a stack such as `posterior` gives.
+            Simulators in a list may differ only in their numbers.
         estimator: by default as in `simulate`. To tune its own numbers too, leave it out, and tune
             a pair (design, estimator).
         steps: the length of a run.

@@ -20,7 +20,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._backend import is_eager, matmul
-from .._base import MOST_STEPS, Domain, no_derivative
+from .._base import MOST_STEPS, Domain, Status, no_derivative
 from ..designs import Bernoulli, Design, FeatureDesign
 from ..estimators import Estimator
 from ..markov import System
@@ -49,7 +49,11 @@ def simulated_error(
     **options: Any,
 ) -> Float[Array, ""]:
     """Differentiable in the design's and the estimator's real numbers."""
-    system = no_derivative(system, "A simulated error, as a function of the system,", "Use mse.")
+    system = no_derivative(
+        system,
+        "A simulated error, as a function of the system,",
+        "Use finite differences, with one key.",
+    )
     effect = jnp.ravel(true_effect(key, system, options["steps"]).estimate)
 
     def runs(key: Array, parts: list, count: int) -> Runs:
@@ -92,10 +96,14 @@ def simulated_error(
 
 
 def _losses(runs: Runs, effect: Array) -> Float[Array, "*batch"]:
-    """Each run's squared error. A failed one's is the worst, or that of zero if that is worse."""
+    """Each run's squared error. A failed one's is the worst, or that of zero if that is worse.
+
+    A fault in the simulator or the design is no ordinary failure, and leaves NaN.
+    """
     estimates = runs.estimate.reshape(-1, len(effect))
     losses = ((estimates - effect[None]) ** 2).sum(axis=1).reshape(runs.status.shape)
-    return jnp.where(runs.status == 0, losses, jnp.maximum(jnp.nanmax(losses), (effect**2).sum()))
+    is_known = (runs.status == Status.OK) | (runs.status == Status.INVALID_INPUT)
+    return jnp.where(is_known, losses, jnp.maximum(jnp.nanmax(losses), (effect**2).sum()))
 
 
 def _signs(key: PRNGKeyArray, directions: int, size: int) -> Array:

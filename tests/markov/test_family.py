@@ -75,7 +75,7 @@ def test_the_optimum_has_the_derivatives_of_finite_differences():
 
 
 def test_the_fit_is_that_of_the_likelihoods_own_equations():
-    """With rates, a reward and a noise to fit, a product that is not identified, and a poor start."""
+    """Rates, a reward and a noise to fit, a product that is not identified, and a poor start."""
 
     def build(given):
         up = given["rate"] * given["twin"]

@@ -57,6 +57,7 @@ def test_a_run_its_path_and_its_log_give_one_estimate(units, design):
     rows = jt.analyze(table, estimators=[LSTD()], **names).table()
     (row,) = (row for row in rows if row["method"].startswith("LSTD"))
     assert_allclose(row["estimate"], runs.estimate[0], rtol=1e-8)
+    assert_allclose(row["standard_error"], runs.standard_error[0], rtol=0.6)
 
 
 def test_a_policy_draws_with_the_probabilities_that_it_reports():

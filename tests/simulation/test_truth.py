@@ -50,6 +50,22 @@ def test_the_truth_is_the_long_run_or_the_horizons(numbers, expected, replicatio
     assert_allclose(table["effect"], expected, rtol=2e-4)
 
 
+def test_a_cycle_drifts_within_a_short_run_and_slow_demand_does_not():
+    def cycle(key, time, arm):
+        return time + 1, arm.astype(float) * (1 + jnp.sin(2 * jnp.pi * time.astype(float) / 1000))
+
+    def slow(key, state, arm):
+        level, demand = state
+        following = 0.999 * level + 0.001 * arm.astype(float) * (1 + 0.3 * demand)
+        return (following, 0.999 * demand + 0.045 * jax.random.normal(key)), level
+
+    found = jt.simulated_effect(KEY, jt.Simulator(cycle, initial=0), steps=500)
+    assert_allclose(found.estimate, 1 + 2 / np.pi, rtol=1e-4)
+    settled = jt.Simulator(slow, initial=lambda key: (0.0, jax.random.normal(key)))
+    found = jt.simulated_effect(KEY, settled, steps=200, replications=256)
+    assert abs(found.estimate - 1) < 4.5 * found.standard_error < 0.05
+
+
 def test_the_drifting_queue_has_the_effect_of_its_forward_equations():
     means = []
     for arrival in 0.3, 0.35:

@@ -101,10 +101,14 @@ class Analyst:
         else:
             checks = [each for each in checks if not (each.bears_on.of_mle and each.passed)]
         failed = "MLE" in intervals and intervals["MLE"].failed
+        # Logged probabilities let an estimator allow for arms that were drawn by the state.
+        confounded = bool(swayed) and log.probability is None
         for estimator in estimators:
             figures = replay(estimator, log, assignment, metric, moves)
             own = usual.with_effects(figures, _control(usual, shares, figures[0]), shares)
-            doubted = (failed if needs_only_tally(estimator) else swayed) or np.isnan(figures).any()
+            doubted = (failed if needs_only_tally(estimator) else confounded) or np.isnan(
+                figures
+            ).any()
             intervals[repr(estimator)] = own.as_failed() if doubted else own
 
         found = Finding(intervals, None, "", checks, diagnosis)
