@@ -11,8 +11,10 @@ import numpy as np
 from by_hand import assert_visits_follow, numba_tallies, running_totals, textbook_tallies
 from designs_and_sweeps import ADAPTIVE_PAIRS, PAIRS
 from measuring import duration, print_heading, print_row, random_chains, seconds
+from study_families import queues
 
 import jaxtemporal as jt
+from jaxtemporal.estimators import LSTD, MLE
 
 KEY = jax.random.key(0)
 COIN = jt.designs.Bernoulli()
@@ -48,6 +50,8 @@ def agreement():
             compare("V*, `queue(30)`", *(each.variance for each in best), allowed)
             best = on_both(lambda: jt.optimal_design(jt.models.rental(2000)))
             compare("V*, `rental(2000)`", *(each.variance for each in best), allowed)
+            best = on_both(lambda: jt.optimal_design(queues((0.3, 0.4), 0.45)))
+            compare("least variance in a family", *(each.variance for each in best), allowed)
             compare("effect, `daily_queue()`", *on_both(daily_effect), allowed)
     for name in "switchback, MLE", "switchback, sample average":
         with jax.enable_x64():
@@ -91,9 +95,16 @@ def simulation(steps=100_000):
 def designs(steps=100_000, runs=WIDEST // 4):
     print_heading(f"`queue(30)`, {runs:,} runs", "steps a second", "compiling")
     simulate = functools.partial(jt.simulate, KEY, jt.models.queue(30), replications=runs)
-    for name, pair in {"coin, MLE": (COIN,), **PAIRS, **ADAPTIVE_PAIRS}.items():
+    family = queues()
+    pairs = {"coin, MLE": (COIN,), "coin, LSTD": (COIN, LSTD()), **PAIRS, **ADAPTIVE_PAIRS}
+    pairs["coin, MLE in a family"] = COIN, MLE(family=family)
+    pairs["online, MLE in a family"] = jt.designs.Online(family=family), MLE(family=family)
+    for name, pair in pairs.items():
         compiling, taken = timed(functools.partial(simulate, *pair, steps=steps))
         print_row(name, f"{runs * steps / taken:.1e}", f"{compiling:.0f} s")
+    city = jt.models.ride_hailing(), jt.designs.Switchback(200), LSTD()
+    compiling, taken = timed(lambda: jt.simulate(KEY, *city, steps=steps // 5, replications=runs))
+    print_row("`ride_hailing()`, LSTD", f"{runs * steps / 5 / taken:.1e}", f"{compiling:.0f} s")
 
 
 def algebra(batch=WIDEST // 16):
