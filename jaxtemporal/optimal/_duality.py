@@ -24,9 +24,10 @@ from jaxtyping import Array, Float
 
 from .._backend import cell_sums, matmul
 from .._base import ratio
-from ..markov import Pattern
+from ..markov import Model, Pattern
 from ._constraints import blended, free_share
-from ._problem import Problem, overruns
+from ._control import optimal_control
+from ._problem import Iterate, Problem, overruns
 
 # Far from the optimum a Newton step is a poor guide, so a μ changes by at most this factor.
 _MOST_GROWTH = 4
@@ -79,14 +80,35 @@ def lower_bound(problem: Problem, multipliers: Multipliers, prices: Array, slope
     return bound if floor is None else jnp.where(total < 0, jnp.inf, bound)
 
 
-def bound_in_family(problem: Problem, multipliers: Multipliers, prices: Array, u: Array) -> Array:
-    """The same for a family: if no cell's gain is above its price, then Σ κ uᵀ I u ≤ λ."""
+def bound_in_family(
+    problem: Problem, multipliers: Multipliers, prices: Array, u: Array, point: Iterate
+) -> Array:
+    """The same for a family: if no cell's gain is above its price, then Σ κ uᵀ I u ≤ λ.
+
+    A large chain's prices mean nothing where it all but never goes. There this only guides the
+    solver, and `bound_by_control` gives the proof.
+    """
     assert problem.information is not None
+    if problem.pattern.is_large:
+        u = problem.information.weights(problem.sample(point.kappa))
     gains = problem.information.gains(u)
-    shortfall = (blended(problem.floor, gains) - prices).max()
-    total = multipliers.total + shortfall + (gains * problem.past).sum()
+    shortfalls = blended(problem.floor, gains) - prices
+    if problem.pattern.is_large:
+        mass = point.kappa.sum(axis=0, keepdims=True)
+        shortfalls = jnp.where(mass > jnp.finfo(mass.dtype).eps, shortfalls, -jnp.inf)
+    total = multipliers.total + shortfalls.max() + (gains * problem.past).sum()
     bound = (problem.information.gradient * u).sum() ** 2 / total
     return bound if problem.floor is None else jnp.where(total < 0, jnp.inf, bound)
+
+
+def bound_by_control(problem: Problem, multipliers: Multipliers, kappa: Array) -> Array:
+    """The most that any design can make of Σ κ uᵀ I u is an average-reward control problem."""
+    assert problem.information is not None
+    u = problem.information.weights(problem.sample(kappa))
+    gains = blended(problem.floor, problem.information.gains(u))
+    rewards = gains - matmul(problem.excesses, multipliers.limits)
+    most = optimal_control(Model(problem.chains, rewards, pattern=problem.pattern)).gain
+    return (problem.information.gradient * u).sum() ** 2 / most
 
 
 def duality_gap(problem: Problem, kappa: Array, bound: Array) -> Array:

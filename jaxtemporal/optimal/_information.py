@@ -49,7 +49,8 @@ class Information(NamedTuple):
         return Information(by_cell, gradient, jnp.diag(~used).astype(unit.dtype)), unit
 
     def total(self, sample: Float[Array, "A S"]) -> Float[Array, "P P"]:
-        return self.idle + einsum("ax,axij->ij", sample, self.by_cell)
+        flat = matmul(sample.ravel(), self.by_cell.reshape(sample.size, -1))
+        return self.idle + flat.reshape(self.idle.shape)
 
     def weights(self, sample: Float[Array, "A S"]) -> Float[Array, "P treatments"]:
         """u."""
@@ -60,7 +61,9 @@ class Information(NamedTuple):
 
     def columns(self, weights: Array) -> Float[Array, "A S P treatments"]:
         """G."""
-        return einsum("axij,jt->axit", self.by_cell, weights)
+        rows = lax.collapse(self.by_cell, 0, 3)
+        flat = jnp.stack([matmul(rows, each) for each in weights.T], axis=1)
+        return flat.reshape(*self.by_cell.shape[:3], -1)
 
     def gains(self, weights: Array) -> Float[Array, "A S"]:
         return jnp.maximum(einsum("axit,it->ax", self.columns(weights), weights), 0)

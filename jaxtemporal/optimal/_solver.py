@@ -27,7 +27,14 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._backend import matmul
 from ._constraints import blended, with_floor
-from ._duality import Multipliers, bound_in_family, duality_gap, lower_bound, reprice
+from ._duality import (
+    Multipliers,
+    bound_by_control,
+    bound_in_family,
+    duality_gap,
+    lower_bound,
+    reprice,
+)
 from ._problem import Iterate, Problem, Slopes, overruns
 from ._projection import flows_of, project
 
@@ -41,6 +48,9 @@ _SAFE_CHANGE = 0.3
 _MOST_UNCHECKED_STEPS = 5
 # The gap hardly depends on the policy in rare states, which gets this many more steps to settle.
 _MOST_REFINEMENTS = 12
+# The share of a cell that a step may take in full, the least that it leaves, and the gap over the
+# barrier. A family's optimum empties many cells, so it cuts deeper, under a firmer barrier.
+_PACE, _PACE_IN_FAMILY = (0.5, 0.05, 50), (0.9, 0.02, 10)
 
 
 class Barrier(NamedTuple):
@@ -99,7 +109,12 @@ def minimise(
         policy += 1e-3 / len(policy) if problem.information is None else 1
     point = problem.evaluate(policy, problem.sqrt_weights)
     solver = _InteriorPoint(problem.without_transients(point.at_root), tolerance, most_steps)
-    return lax.while_loop(solver.is_unfinished, solver.step, solver.init(point))
+    end = lax.while_loop(solver.is_unfinished, solver.step, solver.init(point))
+    if problem.information is None or not problem.pattern.is_large or solver.is_rough:
+        return end
+    bound = bound_by_control(problem, end.multipliers, end.point.kappa)
+    bound = jnp.where(end.bound < jnp.inf, bound, end.bound)
+    return end._replace(bound=bound, gap=duality_gap(problem, end.point.kappa, bound))
 
 
 class _InteriorPoint:
@@ -111,6 +126,7 @@ class _InteriorPoint:
         self.chains, self.excesses = problem.chains, problem.excesses
         self.flows = flows_of(problem.pattern, self.chains)
         self.has_weight = (problem.sqrt_weights > 0).any(axis=0) & (problem.information is None)
+        self.pace = _PACE if problem.information is None else _PACE_IN_FAMILY
         self.eps = float(jnp.finfo(self.chains.dtype).eps)
 
     def init(self, point: Iterate) -> SolverState:
@@ -143,7 +159,8 @@ class _InteriorPoint:
         if weights is None:
             bound = self._dual_bound(now, multipliers, prices, slopes, move, terms)
         else:
-            bound = jnp.fmax(now.bound, bound_in_family(problem, multipliers, prices, weights))
+            known = bound_in_family(problem, multipliers, prices, weights, now.point)
+            bound = jnp.fmax(now.bound, known)
 
         direction = move / now.point.policy
         safe = self._is_safe(now, direction, mass, bound)
@@ -166,7 +183,7 @@ class _InteriorPoint:
     def _shrink_barrier(self, now: SolverState, mass: Array, terms: Array) -> tuple[Barrier, Array]:
         """The next barrier, and the final weights, which bias V by 1% of the tolerance."""
         peaks = jnp.maximum(now.barrier.peaks, mass)
-        strength = jnp.minimum(now.barrier.strength, now.gap / 50)
+        strength = jnp.minimum(now.barrier.strength, now.gap / self.pace[2])
         strength = jnp.maximum(strength, self.tolerance / 100)
         unit = terms.sum() / (len(terms) * peaks.sum())
         weights = strength * unit * peaks[None]
@@ -246,14 +263,16 @@ class _InteriorPoint:
     ) -> tuple[Iterate, Array]:
         """Halve the step until the Lagrangian does not rise. Also says whether that failed."""
         problem, charges = self.problem, matmul(self.problem.excesses, duals.limits)
-        variance = problem.variance(point.kappa)
+        variance, (cut, least, _) = problem.variance(point.kappa), self.pace
         ceiling = variance + 16 * self.eps * (variance + (abs(charges) * point.kappa).sum())
 
         def attempt(carry: tuple[Iterate, Array, Array]) -> tuple[Iterate, Array, Array]:
             _, length, _ = carry
             change = length * direction
-            # Below −1/2 the factor 1 + change is continued smoothly by one that stays positive.
-            factor = jnp.where(change < -0.5, jnp.maximum(-0.25 / change, 0.05), 1 + change)
+            # Below −cut the factor 1 + change is continued by one that stays positive.
+            factor = jnp.where(
+                change < -cut, jnp.maximum((cut - 1) * cut / change, least), 1 + change
+            )
             trial = problem.evaluate(point.policy * factor, point.kappa, charges)
             # How far the Lagrangian's other terms fall: the barrier's and the limits'.
             fall = barrier.weights * jnp.log(trial.kappa / point.kappa)

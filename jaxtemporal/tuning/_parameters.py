@@ -48,8 +48,8 @@ class Parameters(eqx.Module):
         parts = jax.tree.leaves(design, is_leaf=lambda node: isinstance(node, Part))
         if not any(isinstance(part, Part) for part in parts):
             raise TypeError(
-                "design must be a design, such as designs.Markov(table) or designs.Policy(network), "
-                f"or a pair of a design and an estimator, not {type(design).__name__}."
+                "design must be a design, such as designs.Markov(table) or designs.Policy(network)"
+                f", or a pair of a design and an estimator, not {type(design).__name__}."
             )
         design, domains = _with_domains(design, Domain.REAL)
         leaves, self.structure = jax.tree.flatten(design)

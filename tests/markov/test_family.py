@@ -96,6 +96,7 @@ def test_the_fit_is_that_of_the_likelihoods_own_equations():
         jt.fit(tally_of(truth, design=Bernoulli(0.0)), family=start, prior=0)
 
 
+@pytest.mark.slow
 def test_a_right_family_reaches_its_variance_and_a_wrong_one_gives_way():
     truth, fit = queues(10), MLE(family=queues(10, (0.1, 0.15), 0.7))
     runs, effect = jt.simulate(KEY, truth.model, Bernoulli(), fit), jt.treatment_effect(truth)

@@ -44,7 +44,10 @@ def by_instruments(table):
     return np.linalg.solve(z @ x.to_numpy(), z @ table.reward.to_numpy())[0]
 
 
-@pytest.mark.parametrize(("units", "design"), [(None, Switchback(5)), (3, Policy(wary, 5))])
+@pytest.mark.parametrize(
+    ("units", "design"),
+    [(None, Switchback(5)), pytest.param(3, Policy(wary, 5), marks=pytest.mark.slow)],
+)
 def test_a_run_its_path_and_its_log_give_one_estimate(units, design):
     runs = jt.simulate(KEY, system(units=units), design, steps=999, replications=256)
     assert_mean(runs.estimate, EFFECT, slack=0.01)
@@ -81,6 +84,7 @@ def test_a_stock_network_gives_log_odds_unless_it_ends_in_probabilities(outputs)
         assert_allclose(Policy(network).init(jt.models.queue(5), 1)[1], expected)
 
 
+@pytest.mark.slow
 def test_units_are_pooled_as_one_sample():
     observed = system(units=3, observe=lambda level: jnp.int32(level > 0), num_states=2)
     fits = [SampleAverage(2), estimators.CycleAverage(), estimators.HorvitzThompson(0)]

@@ -43,7 +43,7 @@ def system(*numbers, **options):
     ],
     ids=["slow", "growing", "fading", "learning"],
 )
-@pytest.mark.parametrize("replications", [2, 300])
+@pytest.mark.parametrize("replications", [2, pytest.param(300, marks=pytest.mark.slow)])
 def test_the_truth_is_the_long_run_or_the_horizons(numbers, expected, replications):
     options = {"steps": [500, 2000], "replications": replications}
     table = jt.sweep(KEY, system(*numbers), Bernoulli(), SampleAverage(), **options)
@@ -100,6 +100,7 @@ def shop(lift, bias=0.0, **options):
     return jt.Simulator(Partial(sell, lift, bias), initial=0, warm_up=1, **options)
 
 
+@pytest.mark.slow
 def test_power_is_that_of_the_t_test():
     experiment = shop(0.1), Bernoulli(), SampleAverage()
     margin = stats.t.ppf(0.975, 30)
@@ -117,6 +118,7 @@ def test_an_aim_out_of_reach_is_given_up(numbers, message):
         jt.steps_needed(shop(*numbers), Bernoulli(), SampleAverage())
 
 
+@pytest.mark.slow
 def test_compare_needs_no_model():
     lagging = system(0.9, 0, 0, 0)
     assert not [name for name in jt.usual_candidates(system=lagging) if "MLE" in name]
@@ -138,6 +140,7 @@ class Shrunk(SampleAverage):
         return Estimate.with_interval(self.factor * super().finish(accumulator).estimate, 1.0)
 
 
+@pytest.mark.slow
 def test_an_estimators_own_number_has_its_gradient():
     error = jt.objectives.simulated_mse(shop(0.1, effect=0.1), steps=400, replications=8192)
     slope = jax.jit(jax.grad(lambda factor: error((Bernoulli(), Shrunk(factor)), KEY)))(0.8)
