@@ -4,6 +4,7 @@ Name sections to run only those: efficiency, wrong, speed. The last needs cvxpy 
 """
 
 import functools
+import itertools
 import sys
 
 import jax
@@ -83,15 +84,25 @@ def speed():
         moves += jax.vmap(jnp.diag)(1 - moves.sum(axis=2))
         return jt.Model(moves, np.tile(np.arange(100.0), (2, 1)))
 
+    def tilted(shifts):
+        """A dense model of 100 states, whose moves' log-odds are linear in the parameters."""
+        random = np.random.default_rng(0)
+        logs, ways = (
+            random.normal(size=(2, 100, 100)),
+            random.normal(size=(2, 100, 100, len(shifts))),
+        )
+        return jt.Model(jax.nn.softmax(logs + ways @ shifts), random.normal(size=(2, 100)))
+
     print_heading("work", "time", "against", "its time", "ratio")
     with jax.enable_x64():
-        for stretches in 1, 10:
-            family = jt.Family(build, np.tile([[0.42], [0.44], [0.45]], stretches))
+        for kind, size in itertools.product(("queue", "dense"), (3, 30)):
+            rates = np.tile([[0.42], [0.44], [0.45]], size // 3)
+            family = jt.Family(*(build, rates) if kind == "queue" else (tilted, np.zeros(size)))
             ours = min(seconds(lambda family=family: jt.optimal_design(family)) for _ in range(6))
             variance, theirs = min((by_clarabel(family) for _ in range(2)), key=lambda x: x[1])
             np.testing.assert_allclose(jt.optimal_design(family).variance, variance, rtol=1e-3)
             cells = duration(ours), "Clarabel", duration(theirs), f"{theirs / ours:.1f}×"
-            print_row(f"`optimal_design`, {3 * stretches} parameters", *cells)
+            print_row(f"`optimal_design`, {kind}, {size} parameters", *cells)
     simulate = functools.partial(jt.simulate, KEY, jt.models.queue(30), Bernoulli())
     own, free = (
         min(seconds(functools.partial(simulate, fit)) for _ in range(4))

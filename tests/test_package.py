@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import jaxtemporal as jt
 
 LAYERS = ["_backend", "_base", "markov", "optimal", "models", "inference", "estimators", "designs"]
@@ -27,12 +29,15 @@ import jaxtemporal as jt
 from jaxtemporal.designs import *
 from jaxtemporal.estimators import *
 key, dense, sparse = jax.random.key(0), jt.models.queue(5), jt.models.daily_queue(5, period=48)
+policy = Policy(lambda features: jax.nn.sigmoid(features.sum()), 9)
+family = jt.Family(lambda arrival: jt.models.queue(5, arrival), (0.3, 0.4))
 for function, model in [
     (lambda model: jt.simulate(key, model, Online()), dense),
     (lambda model: jt.simulate(key, model, OptimalSwitchback(3), HorvitzThompson(3)), dense),
     (lambda model: jt.simulate(key, model, Bernoulli(), LSTD()), dense),
     (lambda model: jt.simulate(key, model, Oracle(), DifferencesInQ()), sparse),
-    (lambda city: jt.simulate(key, city, Switchback(9), SampleAverage()), jt.models.ride_hailing()),
+    (lambda city: jt.simulate(key, city, policy, LSTD()), jt.models.ride_hailing()),
+    (lambda family: jt.simulate(key, family, Oracle()), family),
     (jax.grad(lambda model: jt.optimal_design(model).kappa[0, 0]), dense),
 ]:
     text = jax.jit(function).trace(model).lower(lowering_platforms=("cuda",)).as_text()
@@ -44,6 +49,7 @@ def test_import_changes_nothing_and_starts_no_back_end():
     assert subprocess.check_output([sys.executable, "-c", QUIET_IMPORT]).split() == [b"3"]
 
 
+@pytest.mark.slow
 def test_the_hot_paths_lower_for_cuda_without_callbacks():
     subprocess.run([sys.executable, "-c", FOR_CUDA], check=True)
 
