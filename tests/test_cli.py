@@ -28,6 +28,7 @@ def test_a_built_in_model_with_a_table_and_a_plot(tmp_path, capsys):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_a_model_file(tmp_path, capsys):
     model = {
         "transitions": [[[0.5] * 2] * 2] * 2,

@@ -75,7 +75,7 @@ class _Program:
         return self._as_results(jax.core.eval_jaxpr(self.jaxpr, inputs[:closed], *inputs[closed:]))
 
     def _as_results(self, flat: list[Array]) -> Any:
-        return self._structure.unflatten(flat[: self._structure.num_leaves])
+        return self._structure.unflatten(flat)
 
     def __hash__(self) -> int:
         return hash(self.digest)
@@ -111,9 +111,15 @@ class Traced(eqx.Module):
         return self.program.results
 
     def only_first(self, count: int) -> "Traced":
-        """The function as if it returned no more than these first results."""
-        shorter = copy.copy(self)
-        vars(shorter)["program"] = _Program(self.program.jaxpr, self.results[:count])
+        """The function as if it ended once it had these first results."""
+        if len(self.results) <= count:
+            return self
+        jaxpr, results, shorter = self.program.jaxpr, self.results[:count], copy.copy(self)
+        kept = jaxpr.outvars[: len(jax.tree.leaves(results))]
+        steps = list(jaxpr.eqns)
+        while steps and not set(map(id, kept)).intersection(map(id, steps[-1].outvars)):
+            steps.pop()
+        vars(shorter)["program"] = _Program(jaxpr.replace(eqns=steps, outvars=kept), results)
         return shorter
 
     def __call__(self, *arguments: Any) -> Any:

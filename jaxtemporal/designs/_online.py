@@ -87,7 +87,7 @@ class Online(Design):
     exploration: float | Array
     literal: bool = eqx.field(static=True)
     constraints: Constraints | None = None
-    family: Family | None = None
+    family: Family | None = eqx.field(default=None, metadata={"added": True})
     avoids_lapack: ClassVar[bool] = True
 
     def __init__(

@@ -15,6 +15,7 @@ import functools
 from collections.abc import Mapping
 from typing import ClassVar
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
@@ -82,7 +83,7 @@ class MLE(TallyEstimator):
     """
 
     prior: float | Array
-    family: Family | None = None
+    family: Family | None = eqx.field(default=None, metadata={"added": True})
     avoids_lapack: ClassVar[bool] = True
 
     def __init__(self, *, prior: ArrayLike = DEFAULT_PRIOR, family: Family | None = None) -> None:

@@ -106,13 +106,15 @@ def _label_and_children(value: object) -> tuple[object, Iterable[object]]:
 
 
 def _matters(field: dataclasses.Field, owner: object) -> bool:
-    """Whether a field is hashed. All the fields of a user's class are.
+    """Whether a field is hashed. All those of a user's class are, unless `added` since version 1.
 
     In the package's classes, private fields follow from the public ones. An option left at None, or
     a dense pattern, is skipped, so that a release can add an option and keep saved sweeps valid.
     """
     value = getattr(owner, field.name)
     unused = value is field.default is None or type(value) is Pattern
+    if unused and field.metadata.get("added"):
+        return False
     return is_users(type(owner)) or not (unused or field.name.startswith("_"))
 
 

@@ -72,7 +72,7 @@ def over_models(loss: Callable[..., Array], models: Models, *, worst: bool = Fal
         An objective for `tune`.
 
     Examples:
-        >>> from jaxtemporal import designs, models
+        >>> from jaxtemporal import designs, models, treatment_effect
         >>> queues = [models.queue(10), models.queue(10, (0.3, 0.35))]
         >>> objective = over_models(lambda model, _: treatment_effect(model), queues, worst=True)
         >>> print(f"{objective(designs.Bernoulli()):.2f}")

@@ -20,6 +20,7 @@ from jaxtemporal.estimators import MLE, CycleAverage
         (models.shortcut_ring, 1_000_000, 512, 1.5),
     ],
 )
+@pytest.mark.slow
 def test_it_learns_the_optimum(float32, build, steps, replications, most):
     model = build()
     effect, least = float(jt.treatment_effect(model)), float(jt.optimal_design(model).variance)

@@ -244,8 +244,9 @@ def test_a_models_features_are_checked_fingerprinted_and_loaded(tmp_path):
         assert_array_equal(jt.load_model(file).features, table)
 
 
+@pytest.mark.slow
 def test_a_run_too_short_to_mix_is_hardly_worse_than_the_average():
     fits = [jt.estimators.SampleAverage(), jt.estimators.LSTD()]
-    coin, slow = jt.designs.Bernoulli(), jt.models.rental(1000)
+    coin, slow = jt.designs.Bernoulli(), jt.models.rental(1100)
     average, lstd = jt.sweep(KEY, slow, coin, fits, steps=2000, replications=512)
     assert lstd["rmse"] < 1.15 * average["rmse"] and lstd["coverage"] > 0.9

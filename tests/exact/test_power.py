@@ -47,6 +47,7 @@ def test_the_width_covers_the_truth_in_spite_of_bias():
     assert_mean(abs(errors - jt.treatment_effect(queue())) <= 0.3, 0.95)
 
 
+@pytest.mark.slow
 def test_a_key_gives_the_same_answers_by_simulation():
     model, design = queue(), designs.Switchback(20)
     steps = jt.steps_needed(model, design)
@@ -88,7 +89,9 @@ def test_the_time_scale_of_a_rare_reward_is_its_excess_kurtosis():
 
 
 def test_simulated_runs_count_by_their_own_ends():
-    seen = Simulated(jnp.zeros(4), -jnp.array([1.0, 1, 1, jnp.inf]), jnp.array([3.0, 3, 3, 1]))
+    seen = Simulated(
+        jnp.zeros(4), -jnp.array([1.0, 1, 1, jnp.inf]), jnp.array([3.0, 3, 3, 1]), None
+    )
     assert [seen.power(jnp.array(effect)) for effect in (2.0, -2.0)] == [0.75, 0.25]
     assert seen.detectable(0.5) == 3
 

@@ -128,6 +128,7 @@ def test_the_oracle_explores_within_its_constraints():
     assert best - (kappa * model.rewards).sum() <= 0.86 + 1e-9
 
 
+@pytest.mark.slow
 def test_the_online_design_keeps_its_constraints():
     model, steps = models.queue(10), 100_000
 

@@ -31,6 +31,7 @@ def mean_length(arrival):
 EFFECT = mean_length(0.4) - mean_length(0.3)
 
 
+@pytest.mark.slow
 def test_a_sweep_finds_the_truth_and_the_online_design_the_optimum():
     table = jt.sweep(KEY, queue(), Online(), [MLE(), SampleAverage()], steps=20_000)
     mle, average = table
@@ -66,6 +67,7 @@ def test_a_path_is_replication_zero_under_a_rule_that_sorts():
         assert_allclose(runs.estimate[0], expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_cheaper_rides_lose_money_that_a_coin_says_they_gain():
     city = jt.models.ride_hailing()
     table = jt.sweep(KEY, city, Bernoulli(), SampleAverage(), steps=5000, replications=64)

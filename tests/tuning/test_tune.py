@@ -138,6 +138,7 @@ def test_simulation_gives_the_gradient_of_the_error(build, estimator):
     assert abs(expected) > 8 * np.std(slopes) / 10
 
 
+@pytest.mark.slow
 def test_tuning_by_simulation_finds_neymans_allocation():
     model = jt.Model([[[1.0]]] * 2, [[0.0], [1.0]], [[1.0], [9.0]])
     objective = objectives.simulated_mse(model, steps=200, replications=2048)
