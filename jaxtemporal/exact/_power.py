@@ -227,13 +227,13 @@ def _simulated_steps_needed(
         longest = Normal(bias, deviation * math.sqrt(steps / most), jnp.inf * one, one)
         is_hopeless = _surplus(longest, effect, power, width) < 0
         is_unknown = power is not None and (abs(effect) <= seen.truth.upper - effect).any()
-        if steps == most or (steps >= _LASTING_BIAS_STEPS and is_hopeless):
-            raise _out_of_reach(aim, most, steps, seen, effect)
         if steps >= _LASTING_BIAS_STEPS and is_unknown:
             raise _OutOfReachError(
                 "The simulator's effect cannot be told from zero, so no run is known to find it. "
                 "Ask for a width, or give the Simulator its effect."
             )
+        if steps == most or (steps >= _LASTING_BIAS_STEPS and is_hopeless):
+            raise _out_of_reach(aim, most, steps, seen, effect)
         return False
 
     return _least_steps(is_enough, _FIRST_GUESS, most, 0.03) or most
