@@ -115,6 +115,11 @@ class MLE(TallyEstimator):
         free = Limit(jnp.zeros_like(variance), variance, run.arms.stationary, reached)
         return free if self.family is None else limit_within_family(self.family, run, free)
 
+    def __repr__(self) -> str:
+        """It names a row of an analysis, so a family is not spelled out."""
+        named = f"{type(self).__name__}(family=...)"
+        return super().__repr__() if self.family is None else named
+
     def tunable_fields(self) -> Mapping[str, Domain]:
         return {"prior": Domain.FIXED}
 

@@ -9,6 +9,8 @@ known variance. The evidence is the greatest of three z-scores of those surpluse
   follow those cells, yet its effect may rest on them.
 - The sum of their squares, which sees a fault in any direction.
 
+A move that the family cannot make refutes it at once.
+
 The interval starts to give way at z = 2 and the estimate at z = 3. Each has done so 1.5 later.
 """
 
@@ -59,7 +61,8 @@ def evidence(fitted: FamilyFit, counts: Array) -> Float[Array, ""]:
     squares = jnp.where(counted, ratio(fitted.surplus**2, variances), 0).sum()
     # Wilson and Hilferty's cube root makes a chi-square nearly normal.
     undirected = (jnp.cbrt(squares / cells) - 1 + 2 / (9 * cells)) * jnp.sqrt(4.5 * cells)
-    return lax.stop_gradient(jnp.stack([hausman, scan, undirected]).max())
+    z_score = lax.stop_gradient(jnp.stack([hausman, scan, undirected]).max())
+    return jnp.where(fitted.impossible > 0, jnp.inf, z_score)
 
 
 def distrust(

@@ -40,6 +40,8 @@ _MOST_STEPS, _MOST_HALVINGS = 100, 40
 # A step must gain this share of what its slope promises. The last is shorter than the root of the
 # second number, in standard errors.
 _LEAST_GAIN, _LAST_STEP = 0.1, 1e-3
+# A step weighs a move as if its probability were at least this share of its frequency.
+_LEAST_RATIO = 1e-3
 # Even the literal fit needs a trace of pseudo-counts, to tell which parameters the data miss.
 _LEAST_PRIOR = 1e-4
 # The steps of a run that stands for an endless one. Many more would show float32's rounding.
@@ -60,6 +62,7 @@ class FamilyFit(NamedTuple):
         step_variance: the variance of one term of that sum.
         surplus_slopes: the derivatives of one term's mean.
         root: a square root of the covariance.
+        impossible: the tally's moves that no model of the family can make, which the fit left out.
     """
 
     family: Family
@@ -72,6 +75,7 @@ class FamilyFit(NamedTuple):
     step_variance: Float[Array, "A S"]
     surplus_slopes: Float[Array, "P A S"]
     root: Float[Array, "P P"]
+    impossible: Float[Array, ""]
     status: Int[Array, ""]
 
 
@@ -88,11 +92,17 @@ class _Likelihood(NamedTuple):
         # A negative variance stays so, and makes the model invalid.
         return edges._replace(noise=jnp.where(edges.noise == 0, self.least_noise, edges.noise))
 
-    def score_and_information(self, edges: Edges, slopes: Edges) -> tuple[Array, Array]:
+    def score_and_information(
+        self, edges: Edges, slopes: Edges, least: ArrayLike = 0
+    ) -> tuple[Array, Array]:
         counts, means, noise = self.seen
         moves = counts + self.pseudo_counts
         visits = moves.sum(axis=2, keepdims=True)
-        weights = precisions(edges, visits, counts)
+        # A move of no probability would hold all the information, and hide the other directions.
+        floor = lax.stop_gradient(_LEAST_RATIO * jnp.maximum(ratio(moves, visits), least))
+        weights = precisions(
+            edges._replace(weights=jnp.maximum(edges.weights, floor)), visits, counts
+        )
         errors = ratio(moves, visits) - edges.weights, means - edges.means
         errors = *errors, noise + errors[1] ** 2 - edges.noise  # type: ignore[assignment]
         terms = zip(slopes, weights, errors, strict=True)
@@ -118,7 +128,9 @@ class _Likelihood(NamedTuple):
         def improve(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             point, count, _ = carry
             old = self.edges(point)
-            score, matrix = self.score_and_information(old, self.family.at(point).slopes())
+            # The start may be on the boundary, even where the tally has no moves.
+            slopes, least = self.family.at(point).slopes(), (count == 0).astype(point.dtype)
+            score, matrix = self.score_and_information(old, slopes, least)
             root = whitening(matrix)
             whitened = matmul(score, root)
             step, promise = matmul(root, whitened), matmul(whitened, whitened)
@@ -134,7 +146,7 @@ class _Likelihood(NamedTuple):
             rounding = (4 * eps) ** 2 * (jnp.diagonal(matrix) * point**2).sum() + eps**2 * steps
             # A step that the boundary cuts short has ended too, once it gains nothing.
             done = stalled | ~(length * promise > _LAST_STEP + rounding)
-            return jnp.where(stalled, point, point + length * step), count + 1, done
+            return jnp.where(stalled, point, point + length * step), count + 1, done & (count > 0)
 
         start = self.family.point, jnp.int32(0), jnp.bool_(False)
         end = lax.while_loop(lambda now: ~now[2] & (now[1] < _MOST_STEPS), improve, start)
@@ -163,7 +175,9 @@ def _likelihood(tally: Tally, family: Family, prior: ArrayLike) -> tuple[_Likeli
     # Rewards that the family takes to be certain have the noise that they show.
     certain = seen.weights * (start.noise == 0).astype(extra.dtype)
     shown = lax.stop_gradient(ratio((certain * seen.noise).sum(), certain.sum()))
-    return _Likelihood(family, seen, pseudo_counts, shown + least_noise(start)), extra
+    return _Likelihood(
+        family, seen, pseudo_counts, shown + lax.stop_gradient(least_noise(seen))
+    ), extra
 
 
 @jit_solver
@@ -206,11 +220,12 @@ def fit_family(tally: Tally, family: Family, prior: ArrayLike) -> FamilyFit:
     status = first_failure(
         require(jnp.isfinite(means).all(), Status.INVALID_INPUT),
         require((doubt.sum(axis=0) < 0.5).all(), Status.NOT_IDENTIFIED),
-        require(converged, Status.NOT_CONVERGED),
+        require(converged & ((edges.weights > 0) | (counts == 0)).all(), Status.NOT_CONVERGED),
         *jnp.where(arms.status == Status.IMPRECISE, 0, arms.status),
         require((missed <= 0.01 * abs(scale * gradient).max(axis=0)).all(), Status.IMPRECISE),
     )
-    alone = jnp.diag(lacking)
+    alone, steps = jnp.diag(lacking), tally.counts.astype(counts.dtype).sum(axis=2)
+    lost = lax.stop_gradient(steps - visits[..., 0])
     return FamilyFit(
         family.at(point, jnp.where(alone, jnp.inf, covariance)),
         jnp.ravel(effect),
@@ -222,6 +237,7 @@ def fit_family(tally: Tally, family: Family, prior: ArrayLike) -> FamilyFit:
         (edges.weights * (centred**2 + edges.noise)).sum(axis=2),
         surplus_slopes,
         root,
+        jnp.where(lost > 0.5 + 8 * jnp.finfo(lost.dtype).eps * steps, lost, 0).sum(),
         status,
     )
 
@@ -254,10 +270,12 @@ def expected_tally(model: Model, kappa: Array) -> Tally:
 
 def checked_fit(tally: Tally, family: Family, prior: ArrayLike) -> FamilyFit:
     """`fit_family`, which names the cause of a failure unless it is under a transform."""
+    if tally.counts.ndim != 3:
+        raise ValueError("This is a stack of tallies. Map the call over it with jax.vmap.")
     if (found := tally.counts.shape[:2]) != (family.num_arms, family.num_states):
         raise ValueError(
-            f"The family has {family.num_arms} arms and {family.num_states} states, but the tally "
-            f"has {found[0]} and {found[1]}. Pass num_states and num_arms to Tally.from_path."
+            f"The family has {family.num_arms} arms and {family.num_states} states, but the run "
+            f"has {found[0]} and {found[1]}. A tally takes num_states and num_arms."
         )
     fitted = fit_family(tally, family, prior)
     if has_failed(fitted.status) and fitted.status == Status.NOT_IDENTIFIED:

@@ -20,7 +20,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from .._backend import add_up, cell_sums, check_memory, is_eager, jit_solver, row_sums
-from .._base import as_count, as_nonnegative, nan_on_failure, ratio
+from .._base import Status, as_count, as_nonnegative, first_failure, nan_on_failure, ratio, require
 from ._family import Family, check_family
 from ._family_fit import checked_fit
 from ._model import Model
@@ -82,9 +82,13 @@ def fit(
     check_family(family)
     if family is not None and isinstance(tally, Tally):
         found = checked_fit(tally, family, as_nonnegative(prior, "prior"))
-        return family.at(
-            *nan_on_failure(found.status, (found.family.point, found.family.covariance))
-        )
+        if is_eager(found) and found.impossible:
+            raise ValueError(
+                f"The tally has {found.impossible:,.0f} moves that the family cannot make. Give "
+                "them a probability in build."
+            )
+        status = first_failure(found.status, require(found.impossible == 0, Status.INVALID_INPUT))
+        return family.at(*nan_on_failure(status, (found.family.point, found.family.covariance)))
     check_every_arm_ran(tally)
     pattern, *arrays = _fit(tally, as_nonnegative(prior, "prior"))
     return Model(*arrays, pattern=pattern)

@@ -223,8 +223,8 @@ def _stacked(models: Models) -> System:
     alike = [_by_edge(each) if isinstance(each, Model) else each for each in models]
     if len({(jax.tree.structure(x), *map(jnp.shape, jax.tree.leaves(x))) for x in alike}) > 1:
         raise ValueError(
-            "The models must have the same arms, states, features and pattern of moves. Simulators "
-            "may differ only in their arrays, or in the floats of a jax.tree_util.Partial."
+            "The models must have the same arms, states, features and pattern of moves. Families "
+            "and simulators must share their functions, and differ only in their numbers."
         )
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *alike)
 

@@ -96,6 +96,19 @@ def test_the_fit_is_that_of_the_likelihoods_own_equations():
         jt.fit(tally_of(truth, design=Bernoulli(0.0)), family=start, prior=0)
 
 
+def test_a_start_on_the_boundary_and_a_move_that_the_family_cannot_make(float32):
+    truth = queues(4)
+    expected = jt.fit(tally := tally_of(truth.model), family=truth).point
+    for start in [0.5, 0.5, 0.5], [0.1, 0.9, 0.1], [0.001, 0.001, 0.999], [0.0, 0.0, 0.45]:
+        assert_allclose(jt.fit(tally, family=truth.at(jnp.array(start))).point, expected, rtol=2e-3)
+    moves = np.array(truth.model.transitions)
+    moves[1, :2] = 0.98 * moves[1, :2] + 0.02 * np.eye(4)[None, 3]
+    jumping = tally_of(jt.Model(moves, truth.model.rewards))
+    assert MLE(family=truth).finish(jumping).estimate == MLE().finish(jumping).estimate
+    with pytest.raises(ValueError, match="moves that the family cannot make"):
+        jt.fit(jumping, family=truth)
+
+
 @pytest.mark.slow
 def test_a_right_family_reaches_its_variance_and_a_wrong_one_gives_way():
     truth, fit = queues(10), MLE(family=queues(10, (0.1, 0.15), 0.7))
