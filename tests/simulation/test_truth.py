@@ -150,6 +150,18 @@ def test_an_estimators_own_number_has_its_gradient():
         jt.objectives.mse(shop(0.1))
 
 
+class Weighted(jt.estimators.Estimator):
+    def init(self, shape):
+        return jnp.zeros((), shape.dtype)
+
+    def update(self, total, block):
+        terms = jnp.where(block.arm == 1, block.reward, -block.reward) / block.propensity
+        return total + jnp.where(block.valid, terms, 0).sum()
+
+    def finish(self, total):
+        return Estimate.with_interval(total / 64, 1.0)
+
+
 @pytest.mark.slow
 def test_a_network_learns_neymans_allocation_in_each_state():
     def sell(key, side, arm):
@@ -157,8 +169,7 @@ def test_a_network_learns_neymans_allocation_in_each_state():
         return 1 - side, noise
 
     sides = jt.Simulator(sell, initial=0, features=lambda side: 2 * side - 1, warm_up=0, effect=0)
-    weighted = jt.estimators.HorvitzThompson(0)
-    error = jt.objectives.simulated_mse(sides, weighted, steps=200, replications=1024)
+    error = jt.objectives.simulated_mse(sides, Weighted(), steps=64, replications=1024)
     start = Policy(eqx.nn.MLP(1, 2, 8, 1, key=KEY))
-    tuned = jt.tune(error, start, optax.adam(0.02), KEY).design
+    tuned = jt.tune(error, start, optax.adam(0.02), KEY, iterations=150).design
     assert_allclose(tuned.table_at(jnp.array([[-1.0], [1.0]]), 2)[1], [0.25, 0.75], atol=0.05)
