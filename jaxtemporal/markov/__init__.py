@@ -4,8 +4,9 @@ from ._arms import against_control, arm_transitions, as_dense, by_edge, by_state
 from ._arms import solve_arms_and_chains, treatment_effect
 from ._block import Block, latest, previous
 from ._chain import ACCURACY, Chain, Inverted, invert, leak, least_occupancy
-from ._family import Family, cell_information, check_family, contrasts, model_of, whitening
+from ._family import Family, check_family, model_of
 from ._family_fit import FamilyFit, checked_fit, expected_tally
+from ._fisher import cell_information, contrasts, whitening
 from ._fit import DEFAULT_PRIOR, arrivals, check_every_arm_ran, fit, posterior, unseen_rewards
 from ._kinks import kinked, one_sided
 from ._model import Model, check_model, check_system, load_model

@@ -20,13 +20,11 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from .._backend import add_up, einsum, jit_solver, matmul
 from .._base import Status, first_failure, has_failed, raise_on_failure, ratio, require
 from ._arms import arm_transitions, by_edge, solve_arms
-from ._family import (
-    Edges,
-    Family,
+from ._family import Edges, Family, on_slots
+from ._fisher import (
     contrasts,
     information,
     least_noise,
-    on_slots,
     outcome_slopes,
     outcomes,
     precisions,
