@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from ._compiling import is_eager, jit_loop
+from ._compiling import is_eager, jit_loop, written_out
 from ._devices import on_cpu
 from ._kernels import FEWEST_LANES, MOST_STATES_IN_LANES
 from ._threads import fill_on_cores, workers
@@ -33,6 +33,12 @@ def map_in_tiles(function: Callable[..., Any], states: int, *batches: Any) -> An
     if len(jax.tree.leaves(batches)[0]) < 2 * size or not on_cpu():
         return function(*batches)
     return _map_in_parts(function, size, *batches)
+
+
+def vmap_in_tiles(function: Callable[..., Any], states: int, *batches: Any) -> Any:
+    """The same for a function of one chain."""
+    # XLA may not vectorise a kernel that cuts out its own tile, which is then eight times slower.
+    return map_in_tiles(lambda *tile: jax.vmap(function)(*written_out(tile)), states, *batches)
 
 
 def _map_in_parts(function: Callable[..., Any], size: int, *batches: Any) -> Any:

@@ -152,11 +152,26 @@ def as_one_kernel(loop: Callable[..., Tree], *arguments: object) -> Tree:
     # jaxlib 0.11 aborts on such kernels, and 0.12 gains under 5% from them.
     if not on_cpu() or may_be_split(arguments) or jax.__version_info__ >= (0, 11):
         return loop(*arguments)
-    marks = {"xla_cpu_small_call": "true", "inlineable": "false"}
+    return _call_apart(loop, arguments, xla_cpu_small_call="true")
+
+
+def written_out(arrays: Tree) -> Tree:
+    """Have a CPU store these arrays, where it would fuse the work behind them into every reader."""
+    if not on_cpu() or may_be_split(arrays):
+        return arrays
+    if jax.__version_info__ >= (0, 11):
+        return jax.lax.optimization_barrier(arrays)
+    # jaxlib 0.10 drops a barrier before it fuses, but not a call.
+    return _call_apart(jax.lax.optimization_barrier, (arrays,))
+
+
+def _call_apart(function: Callable[..., Tree], arguments: tuple, **marks: str) -> Tree:
+    """A call that XLA does not inline. The marks are on it alone, not on the operations inside."""
+    marks["inlineable"] = "false"
 
     def unmarked(*arguments: object) -> Tree:
         with set_xla_metadata(**dict.fromkeys(marks)):
-            return loop(*arguments)
+            return function(*arguments)
 
     with set_xla_metadata(**marks):
         return jax.jit(unmarked)(*arguments)

@@ -72,8 +72,8 @@ def _state_by_state(table: Array, root: Array) -> Array:
     # Carrying the next pivot's row and column lets XLA update the table in place.
     def pivot(k: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         table, row, column = carry
-        replaced = ((rows == k) | (columns == k)) & (k != root)
-        table = jnp.where(replaced, 0, table) + column * row
+        replaced = jnp.where(k == root, -1, k)
+        table = jnp.where((rows == replaced) | (columns == replaced), 0, table) + column * row
         return table, *pivot_lines(table, k + 1)
 
     # If state 0 is every chain's root, skipping it saves more than a loop of unknown length costs.

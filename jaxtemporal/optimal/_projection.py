@@ -31,6 +31,7 @@ from .._backend import (
     cell_sums,
     constant,
     einsum,
+    fused_sum,
     in_small_batches,
     look_up,
     matmul,
@@ -84,7 +85,7 @@ class DenseFlows(NamedTuple):
         def weighted(columns: Array) -> tuple[Array, Array]:
             # Columns span dozens of orders of magnitude, and would underflow when squared.
             matrix = lax.collapse(metric.whiten(columns), 0, 2)
-            sizes = matmul(jnp.ones(len(matrix), matrix.dtype), abs(matrix))
+            sizes = fused_sum(abs(matrix), 0)
             return matrix / sizes[None], sizes[:, None]
 
         columns = outflows * (1 - at_root[None, None]) + at_root[None, None]

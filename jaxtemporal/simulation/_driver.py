@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int, PyTree
 
-from .._backend import BLOCK, blocks_at_once, fused_sum, map_in_tiles, scatter
+from .._backend import BLOCK, blocks_at_once, fused_sum, scatter, vmap_in_tiles
 from .._base import Status, first_failure, require
 from ..designs import (
     HOLD,
@@ -66,7 +66,7 @@ def begin(setup: Setup, first: Array, readers: Readers, lanes: int, tallied: boo
         accumulators=tuple(_start_reading(each, shape, lanes) for each in readers),
         designs=_copies(design, lanes) if isinstance(design, StatefulDesign) else None,
         policies=_copies(setup.policy, lanes if adaptive else 1),
-        last_update=jnp.int32(0),
+        next_update=_next_update(design, jnp.int32(0)) if adaptive else None,
         propensity=jnp.ones(lanes, shape.dtype),
     )
     tile = dynamics.init(tile, flushes=flushes, reads=bool(readers))
@@ -80,13 +80,20 @@ def begin(setup: Setup, first: Array, readers: Readers, lanes: int, tallied: boo
 
 
 def go_on(
-    setup: Setup, tile: Tile, readers: Readers, start: Array, stop: Array, *, halts: bool = False
+    setup: Setup,
+    tile: Tile,
+    readers: Readers,
+    start: Array,
+    stop: Array,
+    *,
+    halts: bool = False,
+    updates: bool = True,
 ) -> Tile:
-    """Take steps `start` to `stop − 1`, with the design's updates between them.
+    """Take steps `start` to `stop − 1`, with the design's `updates` unless the caller makes them.
 
     If it `halts`, it ends soon after the system's first fault, which the caller is to raise.
     """
-    dynamics, adaptive = setup.dynamics, adapts(setup.design)
+    dynamics, adaptive = setup.dynamics, updates and adapts(setup.design)
     readers, start, stop = _with_observer(setup.design, readers), jnp.int32(start), jnp.int32(stop)
     if dynamics.is_markov and not adaptive:
         return _take_steps(setup, tile, readers, start, stop)
@@ -94,18 +101,14 @@ def go_on(
     # Few enough steps for float32's sums of rewards, but enough to pay for a flush.
     longest = min(max(FLOAT32_TERMS, dynamics.coding.size), 8 * FLOAT32_TERMS)
 
-    def next_update(tile: Tile) -> Array:
-        wanted = jnp.asarray(setup.design.next_update(tile.last_update), jnp.int32)
-        return jnp.maximum(wanted, tile.last_update + 1)
-
     def run_stretch(carry: tuple[Array, Tile]) -> tuple[Array, Tile]:
         (step, tile), until = carry, stop
         # Keep the batches out of the `cond` below, which would copy them.
         tile, batches = tile._replace(batches=None), tile.batches
         if adaptive:
-            update = functools.partial(_update, setup, step)
-            tile = lax.cond(step == next_update(tile), update, lambda tile: tile, tile)
-            until = jnp.minimum(next_update(tile), stop)
+            update = functools.partial(update_designs, setup)
+            tile = lax.cond(step == tile.next_update, update, lambda tile: tile, tile)
+            until = jnp.minimum(tile.next_update, stop)
         if dynamics.is_markov:
             return until, _take_steps(setup, tile, readers, step, until)
         left = jnp.minimum(batch_length - step % batch_length, longest)
@@ -214,9 +217,9 @@ def _flush(dynamics: Dynamics, tile: Tile, batch: Array, step: Array) -> Tile:
     return _emptied(tile)._replace(tally=jax.vmap(Tally.merge)(tile.tally, recent), batches=batches)
 
 
-def _update(setup: Setup, step: Array, tile: Tile) -> Tile:
+def update_designs(setup: Setup, tile: Tile) -> Tile:
     """Give each lane the table that its design asks for. One that cannot be used fails the lane."""
-    observed = None
+    step, observed = tile.next_update, None
     if isinstance(setup.design, StatefulDesign):
         observed = _lanes_first(setup.design.observer, tile.accumulators[-1])
 
@@ -232,9 +235,12 @@ def _update(setup: Setup, step: Array, tile: Tile) -> Tile:
 
     lanes = tile.record(), tile.policies, tile.designs, observed
     tally, designs, policies, status = _each_lane(setup.dynamics, update_lane, *lanes)
-    return _emptied(tile)._replace(
-        tally=tally, designs=designs, policies=policies, last_update=step, status=status
-    )
+    tile = _emptied(tile)._replace(tally=tally, designs=designs, policies=policies, status=status)
+    return tile._replace(next_update=_next_update(setup.design, step))
+
+
+def _next_update(design: Design, step: Array) -> Array:
+    return jnp.maximum(jnp.asarray(design.next_update(step), jnp.int32), step + 1)
 
 
 class Totals(NamedTuple):
@@ -344,7 +350,7 @@ def _each_lane(dynamics: Dynamics, fit: Callable[..., PyTree], *lanes: PyTree) -
     system = dynamics.system
     if system.pattern.is_large:
         return each_chain(system.pattern, fit, *lanes)
-    return map_in_tiles(jax.vmap(fit), system.num_states, *lanes)
+    return vmap_in_tiles(fit, system.num_states, *lanes)
 
 
 def _emptied(tile: Tile) -> Tile:

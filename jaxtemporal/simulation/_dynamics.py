@@ -42,7 +42,7 @@ class Tile(NamedTuple):
         accumulators: one for each estimator that reads the steps.
         designs: each lane's own design, if they can differ.
         policies: the design's current table.
-        last_update: the step before which it was made.
+        next_update: the step before which the design is to replace it, if it adapts.
         window: the step at which the current window opened.
         next_window: the step at which the next one opens, if their lengths are random.
         propensity: the probability that the current window had of getting its arm.
@@ -60,7 +60,7 @@ class Tile(NamedTuple):
     accumulators: tuple[PyTree, ...] = ()
     designs: Any = None
     policies: Any = None
-    last_update: Any = None
+    next_update: Any = None
     window: Any = None
     next_window: Any = None
     propensity: Any = None

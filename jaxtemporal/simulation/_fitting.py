@@ -8,7 +8,7 @@ import functools
 import jax
 import numpy as np
 
-from .._backend import jit_solver, map_in_tiles
+from .._backend import jit_solver, vmap_in_tiles
 from ..estimators import Estimator
 from ..inference import Estimate
 from ._driver import Totals, conclude_totals
@@ -41,5 +41,5 @@ def conclude_in_batches(estimator: Estimator, totals: Totals) -> Estimate:
 
 @functools.partial(jit_solver, one_core=True)
 def _conclude(estimator: Estimator, totals: Totals) -> Estimate:
-    each = jax.vmap(functools.partial(conclude_totals, estimator))
-    return map_in_tiles(each, totals.tally.counts.shape[2], totals)
+    each = functools.partial(conclude_totals, estimator)
+    return vmap_in_tiles(each, totals.tally.counts.shape[2], totals)

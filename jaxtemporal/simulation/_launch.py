@@ -40,7 +40,7 @@ from ..designs import Design, StatefulDesign, adapts
 from ..estimators import Estimator, RunShape, needs_only_tally
 from ..inference import BATCHES, Estimate
 from ..markov import Core, Pattern, Sparse, System, core_around
-from ._driver import begin, conclude_reading, conclude_tallies, count_visits, go_on
+from ._driver import begin, conclude_reading, conclude_tallies, count_visits, go_on, update_designs
 from ._dynamics import Dynamics, Tile
 from ._fitting import conclude_in_batches
 from ._random import Stream
@@ -265,9 +265,14 @@ def _run_tile(
     tile = program(begin, lanes=lanes, tallied=bool(fits))(setup, first, readers)
     dynamics, eager, outcomes = setup.dynamics.for_tallies(), is_eager(tile), []
     on_a_core = eager and fits and all(promised(each, "ignores_labels") for each in fits)
-    reach = _adapt if adapts(setup.design) and dynamics.is_markov else _reach
+    # Updates that are far apart repay a call each. Their many kernels then compile as a solver's do.
+    apart = eager and dynamics.is_markov and adapts(setup.design) and _due(tile) >= BLOCK
+    reach = program(_reach, halts=eager, updates=not apart)
     for start, stop in zip([0, *horizons], horizons, strict=False):
-        tile, visits = program(reach, halts=eager)(setup, tile, readers, start, stop)
+        while apart and (due := _due(tile)) < stop:
+            tile, _ = reach(setup, tile, readers, start, due)
+            start, tile = due, program(update_designs)(setup, tile)
+        tile, visits = reach(setup, tile, readers, start, stop)
         if eager:
             dynamics.raise_fault(tile)
         core = _visited_core(dynamics.system.pattern, visits) if on_a_core else None
@@ -286,14 +291,14 @@ def _run_tile(
     return outcomes
 
 
-def _reach(setup: Setup, tile: Tile, *arguments: Any, halts: bool) -> tuple[Tile, Array]:
-    tile = go_on(setup, tile, *arguments, halts=halts)
+def _reach(setup: Setup, tile: Tile, *arguments: Any, **options: Any) -> tuple[Tile, Array]:
+    tile = go_on(setup, tile, *arguments, **options)
     return tile, count_visits(setup, tile)
 
 
-def _adapt(*arguments: Any, halts: bool) -> tuple[Tile, Array]:
-    """The same with refits, whose many small kernels are compiled as a solver's are."""
-    return _reach(*arguments, halts=halts)
+def _due(tile: Tile) -> int:
+    """The step of the next update, which all devices share."""
+    return int(np.asarray(tile.next_update).flat[0])
 
 
 def _visited_core(pattern: Pattern, visits: Array) -> Core | None:
@@ -320,5 +325,5 @@ def _compiled(
         return (jax.vmap(run) if stacked else run)(common, own)
 
     jit = jit_loop if stage is _reach else jit_solver
-    donated = (1,) * (stage in (_reach, _adapt))
+    donated = (1,) * (stage in (_reach, update_designs))
     return jit(on_each_device(on_stack, devices), one_core=True, donate_argnums=donated)
