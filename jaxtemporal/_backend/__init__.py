@@ -2,7 +2,7 @@
 
 from ._batching import flat_vmap, in_small_batches, map_in_tiles, over_chains, vmap_in_tiles
 from ._compiling import as_one_kernel, call_compiled, is_eager, jit_loop, jit_solver, solving_once
-from ._compiling import shared_length
+from ._compiling import shared_length, written_out
 from ._devices import Devices, check_memory, copy_to_each, free_memory, from_each_host
 from ._devices import local_devices, on_cpu, on_each_device, placed
 from ._draws import MOST_DRAWS, split_draws

@@ -36,6 +36,7 @@ from .._backend import (
     look_up,
     matmul,
     on_cpu,
+    written_out,
 )
 from ..markov import (
     Elimination,
@@ -91,8 +92,8 @@ class DenseFlows(NamedTuple):
         columns = outflows * (1 - at_root[None, None]) + at_root[None, None]
         matrix, sizes = weighted(columns)
         moments = matmul(targets.T, matrix).T - imbalance / sizes
-        # Quick solves come in batches, where one product is quicker than several.
-        gram = _gram(matrix) if self.careful else matmul(matrix.T, matrix)
+        # Quick solves come in batches, where one product along stored rows is the quickest.
+        gram = _gram(matrix) if self.careful else matmul(rows := written_out(matrix.T), rows.T)
         change, accurate = _by_cholesky(gram, moments)
         change /= sizes
         quick = residuals + matmul(columns, change), change

@@ -20,7 +20,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from ..._backend import add_at, constant, look_up, matmul
+from ..._backend import add_at, constant, fused_sum, look_up, matmul, written_out
 from .._elimination import visits_before_exit
 from ._dissection import Piece, Stage, Storage
 
@@ -131,11 +131,11 @@ def _over_tiles(
 def _eliminate(starts: Array, carry: tuple, tile: _Tile, which: Array, ranks: Array) -> tuple:
     entries, exits, longest, (within, outwards, columns) = carry
     own_exits = tile.own.read(exits)
-    visits = visits_before_exit(within, own_exits + outwards.sum(axis=2))
+    visits = visits_before_exit(within, own_exits + fused_sum(outwards, 2))
     inwards = matmul(columns, visits)
     rows = jnp.concatenate([visits, matmul(visits, outwards)], axis=2)
     through = matmul(inwards, outwards)
-    exits = add_at(exits, tile.boundary, (inwards * own_exits[:, None]).sum(axis=2))
+    exits = add_at(exits, tile.boundary, fused_sum(inwards * own_exits[:, None], 2))
     entries = tile.columns.write(tile.rows.write(entries, rows), inwards)
     places = _places(look_up(starts, tile.boundary), which, ranks, len(entries))
     entries = add_at(entries, places.ravel(), through.ravel())
@@ -145,9 +145,10 @@ def _eliminate(starts: Array, carry: tuple, tile: _Tile, which: Array, ranks: Ar
 
 def _places(starts: Array, which: Array, ranks: Array, nowhere: int) -> Int[Array, "W q q"]:
     """Where the entries among a boundary lie, as in `Storage.places`."""
-    row, column, stride = (starts[..., field] for field in range(3))
     pieces = jnp.arange(len(which), dtype=jnp.int32)[:, None]
-    in_row = look_up(ranks, (pieces, which)).astype(jnp.int32)
+    fields, in_row = [starts[..., at] for at in range(3)], look_up(ranks, (pieces, which))
+    # Fused into the choice below, these look-ups would be made anew for each entry.
+    (row, column, stride), in_row = written_out((fields, in_row.astype(jnp.int32)))
     in_column = in_row.swapaxes(1, 2)
     below = column[:, None] + (in_column - stride[:, None]) * stride[:, None]
     return jnp.where(
