@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int, PyTree
 
-from .._backend import BLOCK, blocks_at_once, fused_sum, scatter, vmap_in_tiles
+from .._backend import BLOCK, blocks_at_once, fused_sum, on_cpu, scatter, vmap_in_tiles
 from .._base import Status, first_failure, require
 from ..designs import (
     HOLD,
@@ -40,6 +40,9 @@ from ._random import Purpose, Stream
 from ._setup import Setup
 
 Readers = tuple[Estimator, ...]
+
+# The draws for this many blocks outweigh the cost of sharing them among cores.
+_SHARED_BLOCKS = 8
 
 
 def begin(setup: Setup, first: Array, readers: Readers, lanes: int, tallied: bool) -> Tile:
@@ -86,16 +89,20 @@ def go_on(
     start: Array,
     stop: Array,
     *,
-    halts: bool = False,
+    eager: bool = False,
     updates: bool = True,
 ) -> Tile:
     """Take steps `start` to `stop − 1`, with the design's `updates` unless the caller makes them.
 
-    If it `halts`, it ends soon after the system's first fault, which the caller is to raise.
+    An `eager` call ends soon after the system's first fault, which the caller is to raise.
     """
     dynamics, adaptive = setup.dynamics, updates and adapts(setup.design)
     readers, start, stop = _with_observer(setup.design, readers), jnp.int32(start), jnp.int32(stop)
     if dynamics.is_markov and not adaptive:
+        if on_cpu() and not (eager or readers):
+            # A user's `jit` gives the loop one core. XLA draws on the rest if there are many steps.
+            end = stop - (stop - start) % (_SHARED_BLOCKS * BLOCK)
+            start, tile = end, _take_steps(setup, tile, (), start, end, _SHARED_BLOCKS)
         return _take_steps(setup, tile, readers, start, stop)
     batch_length = (stop - 1) // BATCHES + 1
     # Few enough steps for float32's sums of rewards, but enough to pay for a flush.
@@ -119,13 +126,15 @@ def go_on(
     def unfinished(carry: tuple[Array, Tile]) -> Array:
         step, tile = carry
         # Under `vmap`, a test that read the lanes would give each member its own step.
-        return (step < stop) & ~dynamics.faulty(tile).any() if halts else step < stop
+        return (step < stop) & ~dynamics.faulty(tile).any() if eager else step < stop
 
     return lax.while_loop(unfinished, run_stretch, (start, tile))[1]
 
 
-def _take_steps(setup: Setup, tile: Tile, readers: Readers, start: Array, stop: Array) -> Tile:
-    """One stretch, in which the tables do not change."""
+def _take_steps(
+    setup: Setup, tile: Tile, readers: Readers, start: Array, stop: Array, together: int = 1
+) -> Tile:
+    """One stretch, in which the tables do not change, taken at least so many blocks `together`."""
     dynamics, coding, design = setup.dynamics, setup.dynamics.coding, setup.design
     decisions = functools.partial(decide, design, tile.designs)
     reading = bool(readers), any(map(reads_features, readers))
@@ -136,7 +145,7 @@ def _take_steps(setup: Setup, tile: Tile, readers: Readers, start: Array, stop: 
 
     length = BLOCK
     if dynamics.is_markov and not readers:
-        length *= blocks_at_once(len(tile.position))
+        length *= max(blocks_at_once(len(tile.position)), together)
 
     def run_block(index: Array, tile: Tile) -> Tile:
         step = start + index * length + jnp.arange(length, dtype=jnp.int32)[:, None]

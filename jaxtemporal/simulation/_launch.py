@@ -267,7 +267,7 @@ def _run_tile(
     on_a_core = eager and fits and all(promised(each, "ignores_labels") for each in fits)
     # Updates that are far apart repay a call each. Their many kernels then compile as a solver's do.
     apart = eager and dynamics.is_markov and adapts(setup.design) and _due(tile) >= BLOCK
-    reach = program(_reach, halts=eager, updates=not apart)
+    reach = program(_reach, eager=eager, updates=not apart)
     for start, stop in zip([0, *horizons], horizons, strict=False):
         while apart and (due := _due(tile)) < stop:
             tile, _ = reach(setup, tile, readers, start, due)
