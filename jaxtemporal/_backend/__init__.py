@@ -10,6 +10,7 @@ from ._kernels import BLOCK, FEWEST_LANES, MOST_STATES_IN_LANES, add_at, add_up,
 from ._kernels import diagonal, dot, einsum, fused_sum, greatest, greatest_in_batch, high_word
 from ._kernels import look_up, matmul, matvec, one_hot, row_sums, scan_steps, scatter, vecmat
 from ._kernels import blocks_at_once, scan_blocks, sum_of_products
+from ._memory import free_host_memory
 from ._rewriting import with_fused_products
 from ._threads import cores, exclusive, fill_on_cores, side_by_side, workers
 from ._traced import Traced, calls_lapack, depends_on_argument, fits_one_kernel

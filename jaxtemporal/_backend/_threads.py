@@ -71,12 +71,12 @@ def fill_on_cores(
     return outputs[0]
 
 
-def side_by_side(jobs: Sequence[Callable[[], Tree]]) -> list[Tree]:
-    """Run jobs two at a time, so that one compiles while another traces or runs.
+def side_by_side(jobs: Sequence[Callable[[], Tree]], threads: int) -> list[Tree]:
+    """Run jobs so many at a time, if there are that many cores.
 
     The first one's error is raised first. An interrupt starts no more, and waits for none.
     """
-    pool = ThreadPoolExecutor(min(2, cores()), thread_name_prefix="jaxtemporal-job")
+    pool = ThreadPoolExecutor(min(threads, cores()), thread_name_prefix="jaxtemporal-job")
     try:
         return list(pool.map(_with_these_settings(operator.call), jobs))
     finally:

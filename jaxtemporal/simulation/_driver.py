@@ -101,7 +101,7 @@ def go_on(
     if dynamics.is_markov and not adaptive:
         if on_cpu() and not (eager or readers):
             # A user's `jit` gives the loop one core. XLA draws on the rest if there are many steps.
-            end = stop - (stop - start) % (_SHARED_BLOCKS * BLOCK)
+            end = stop - jnp.fmod(stop - start, _SHARED_BLOCKS * BLOCK)
             start, tile = end, _take_steps(setup, tile, (), start, end, _SHARED_BLOCKS)
         return _take_steps(setup, tile, readers, start, stop)
     batch_length = (stop - 1) // BATCHES + 1

@@ -265,7 +265,7 @@ def _run_tile(
     tile = program(begin, lanes=lanes, tallied=bool(fits))(setup, first, readers)
     dynamics, eager, outcomes = setup.dynamics.for_tallies(), is_eager(tile), []
     on_a_core = eager and fits and all(promised(each, "ignores_labels") for each in fits)
-    # Updates that are far apart repay a call each. Their many kernels then compile as a solver's do.
+    # Updates that are far apart repay a call each, and can then be compiled as a solver is.
     apart = eager and dynamics.is_markov and adapts(setup.design) and _due(tile) >= BLOCK
     reach = program(_reach, eager=eager, updates=not apart)
     for start, stop in zip([0, *horizons], horizons, strict=False):

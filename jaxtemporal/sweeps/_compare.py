@@ -259,9 +259,9 @@ def compare(
     parts = [x for pair in pairs for x in pair if not isinstance(x, Design) or adapts(x)]
     safe = isinstance(known, Model) and known.num_states <= _MOST_SHARED
     safe = safe and all(isinstance(x, Part) and promised(x, "avoids_lapack") for x in parts)
-    runs = dict(
-        zip(candidates, side_by_side(jobs) if safe else [job() for job in jobs], strict=True)
-    )
+    # Of two jobs, one compiles while the other traces or runs.
+    found = side_by_side(jobs, 2) if safe else [job() for job in jobs]
+    runs = dict(zip(candidates, found, strict=True))
     return Comparison(truth.estimate, optimal, steps, runs, truth.standard_error)
 
 

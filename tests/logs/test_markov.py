@@ -13,6 +13,7 @@ from scipy import stats
 
 import jaxtemporal as jt
 from jaxtemporal.designs import Markov, Switchback
+from jaxtemporal.logs.analysis import _aa_test
 from jaxtemporal.logs.analysis._checks import Check, Claim
 
 QUEUE = jt.models.queue(10)
@@ -150,6 +151,15 @@ def test_fake_arms_on_a_series_that_is_not_markov():
     )
     with pytest.raises(ValueError, match="Too few windows"):
         jt.aa_test(table, **options | {"window": "7d"})
+
+
+def test_replays_on_several_threads_give_the_same_rates(monkeypatch):
+    table = switchback(units=1, steps=4320, window=72)
+    options = {"time": "time", "metric": "y", "window": "6h", "seed": 0, "replays": 21}
+    expected = pd.DataFrame(jt.aa_test(table, **options).table())
+    monkeypatch.setattr(_aa_test, "_STEPS_A_THREAD", 1000)
+    monkeypatch.setattr(_aa_test, "cores", lambda: 2)
+    pd.testing.assert_frame_equal(pd.DataFrame(jt.aa_test(table, **options).table()), expected)
 
 
 def test_unlike_units_are_fitted_apart_when_the_unit_is_in_the_state():

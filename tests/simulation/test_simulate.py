@@ -7,7 +7,15 @@ from support import KEY, assert_mean, covers, dense_model, no_compilation
 
 import jaxtemporal as jt
 from jaxtemporal._backend import _kernels, shared_length
-from jaxtemporal.designs import DRAW, HOLD, Bernoulli, Design, Markov, Switchback
+from jaxtemporal.designs import (
+    DRAW,
+    HOLD,
+    Bernoulli,
+    Design,
+    Markov,
+    OnlineRegenerative,
+    Switchback,
+)
 from jaxtemporal.estimators import MLE, Estimate, Estimator, SampleAverage, TallyEstimator
 from jaxtemporal.simulation import _driver, _launch, _setup
 
@@ -62,6 +70,17 @@ def test_blocks_taken_side_by_side_give_the_same_runs(monkeypatch, model, design
     monkeypatch.setattr(_driver, "blocks_at_once", lambda lanes: 5)
     monkeypatch.setattr(_kernels, "on_cpu", lambda: False)
     assert_array_equal(jax.jit(lambda: counts())(), expected)
+
+
+def test_updates_called_apart_are_those_made_inside_a_program():
+    """The runs end on an update, which neither may make, and just after one."""
+
+    def visits(steps):
+        return simulate(dense_model(), OnlineRegenerative(), steps=steps, replications=4).visits
+
+    traced = jax.jit(visits)
+    for steps in 512, 513:
+        assert_array_equal(visits(steps), traced(steps))
 
 
 def test_a_path_is_replication_zero():

@@ -1,22 +1,30 @@
 """Fake schedules replayed over a history, in which every effect found is a false one."""
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
+from ..._backend import cores, free_host_memory, side_by_side
 from ..._base import as_count, as_seed
 from ...inference import CONFIDENCE, thresholds
 from .._bins import Bins
 from .._clock import Duration
 from .._document import Cells, Document, Passage, Row, Source, describe_log, merge_notes, number
-from .._log import Names
+from .._log import Log, Names
 from ._assignment import with_fake_arms
 from ._findings import Analyst, Finding
 from ._levels import Metric, as_metrics, columns_of
 
 # More would take hours, and is most likely a mistake.
 _MOST_REPLAYS = 1_000_000
+# With fewer steps for each, threads would only wait for Python's lock. Each needs this much memory.
+_STEPS_A_THREAD, _BYTES_A_STEP = 2**15, 1024
+# The replays that are drawn ahead for each thread.
+_ROUNDS = 8
 HEADLINE = "headline"
 
 
@@ -137,16 +145,31 @@ def aa_test(
     )
     rows, notes = [], []
     for own, (log, _) in zip(metrics, logs, strict=True):
-        analyst, random = Analyst(log, bins, burn_in, fixed_effects), np.random.default_rng(seed)
+        analyst = Analyst(log, bins, burn_in, fixed_effects)
         seen: dict[str, list[list[float]]] = {}
-        for _ in range(replays):
-            finding = analyst.find(*with_fake_arms(random, log, shared), own, fake=True)
+        for finding in _replays(analyst, log, own, shared, seed, replays):
             for method, outcome in _outcomes(finding):
                 seen.setdefault(method, []).append(outcome)
         rows += [_summarise(str(own), method, np.array(each)) for method, each in seen.items()]
         notes.append(describe_log(log))
     notes_of_all = merge_notes(list(map(str, metrics)), notes)
     return AATest(rows, [f"{replays:,} replays with seed {seed}.", *notes_of_all])
+
+
+def _replays(
+    analyst: Analyst, log: Log, metric: Metric, shared: bool, seed: int, count: int
+) -> Iterator[Finding]:
+    """Those of a long log share the cores. Coins are drawn in order, so results are the same."""
+    random, room = np.random.default_rng(seed), free_host_memory() // (_BYTES_A_STEP * len(log))
+    fakes = (with_fake_arms(random, log, shared) for _ in range(count))
+    jobs = (functools.partial(analyst.find, *each, metric, fake=True) for each in fakes)
+    if (threads := min(cores(), len(log) // _STEPS_A_THREAD, room)) < 2:
+        yield from (job() for job in jobs)
+        return
+    # BLAS's own threads would take up the other cores, mostly in waiting.
+    with threadpool_limits(1, "blas"):
+        while batch := list(itertools.islice(jobs, _ROUNDS * threads)):
+            yield from side_by_side(batch, threads)
 
 
 def _outcomes(finding: Finding) -> Iterator[tuple[str, list[float]]]:

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
+from ..._backend import jit_solver
 from ...inference import LARGE_SAMPLE, thresholds
 from ...markov import Model
 from ...optimal import occupancy
@@ -198,17 +199,15 @@ def _state_shares(fitted: np.ndarray, observed: np.ndarray) -> Check:
 
 def _fitted_shares(transitions: np.ndarray, visits: np.ndarray) -> Float[np.ndarray, "systems S"]:
     """Where the fit would spend its time, with the arms as often as they ran in each state."""
-
-    def shares(chains: np.ndarray, odds: np.ndarray) -> np.ndarray:
-        try:
-            with jax.enable_x64():
-                kappa = occupancy(Model(chains, 0 * odds), odds / odds.sum(axis=0))
-            return np.asarray(kappa).sum(axis=0)
-        except ValueError:  # The chain has several closed classes, so no single long run.
-            return np.full(len(odds.T), np.nan)
-
     # The small term gives a state that was never visited even odds.
-    return np.array(list(map(shares, transitions, visits + 1e-9)))
+    with jax.enable_x64():
+        return np.array(list(map(_shares, transitions, visits + 1e-9)))
+
+
+@jit_solver
+def _shares(chains: Array, odds: Array) -> Float[Array, " S"]:
+    """NaN if the chain has several closed classes, and so no single long run."""
+    return occupancy(Model(chains, 0 * odds), odds / odds.sum(axis=0)[None]).sum(axis=0)
 
 
 def _bins(levels: Levels, coarser: Chains | None) -> Check:
