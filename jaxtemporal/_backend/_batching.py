@@ -36,7 +36,7 @@ def map_in_tiles(function: Callable[..., Any], states: int, *batches: Any) -> An
 
 
 def vmap_in_tiles(function: Callable[..., Any], states: int, *batches: Any) -> Any:
-    """The same for a function of one chain."""
+    """`vmap` a function of one chain, a tile at a time."""
     # XLA may not vectorise a kernel that cuts out its own tile, which is then eight times slower.
     return map_in_tiles(lambda *tile: jax.vmap(function)(*written_out(tile)), states, *batches)
 

@@ -94,13 +94,14 @@ def go_on(
 ) -> Tile:
     """Take steps `start` to `stop − 1`, with the design's `updates` unless the caller makes them.
 
-    An `eager` call ends soon after the system's first fault, which the caller is to raise.
+    An `eager` call is a program of its own. It ends soon after the system's first fault, which the
+    caller is to raise.
     """
     dynamics, adaptive = setup.dynamics, updates and adapts(setup.design)
     readers, start, stop = _with_observer(setup.design, readers), jnp.int32(start), jnp.int32(stop)
     if dynamics.is_markov and not adaptive:
         if on_cpu() and not (eager or readers):
-            # A user's `jit` gives the loop one core. XLA draws on the rest if there are many steps.
+            # A user's `jit` gives the loop one core, but XLA shares out large arrays of draws.
             end = stop - jnp.fmod(stop - start, _SHARED_BLOCKS * BLOCK)
             start, tile = end, _take_steps(setup, tile, (), start, end, _SHARED_BLOCKS)
         return _take_steps(setup, tile, readers, start, stop)
@@ -134,7 +135,7 @@ def go_on(
 def _take_steps(
     setup: Setup, tile: Tile, readers: Readers, start: Array, stop: Array, together: int = 1
 ) -> Tile:
-    """One stretch, in which the tables do not change, taken at least so many blocks `together`."""
+    """One stretch, in which the tables do not change. Blocks only counted may go `together`."""
     dynamics, coding, design = setup.dynamics, setup.dynamics.coding, setup.design
     decisions = functools.partial(decide, design, tile.designs)
     reading = bool(readers), any(map(reads_features, readers))

@@ -51,6 +51,8 @@ _MOST_LANES, _MOST_COUNTERS = 256, 2**20
 _MOST_TILE_BYTES = 2**29
 # Fits of more entries than this repay a program made for their tile, which is a fifth quicker.
 _MOST_IN_BATCHES = 2**21
+# Updates are called one by one for as long as they average this many steps apart.
+_STEPS_A_CALL = 32
 # About the entries in the factors of a grid, for each state.
 _FILL = 512
 # Where steps are taken one at a time, a GPU needs this many lanes to match each core of a CPU.
@@ -265,14 +267,15 @@ def _run_tile(
     tile = program(begin, lanes=lanes, tallied=bool(fits))(setup, first, readers)
     dynamics, eager, outcomes = setup.dynamics.for_tallies(), is_eager(tile), []
     on_a_core = eager and fits and all(promised(each, "ignores_labels") for each in fits)
-    # Updates that are far apart repay a call each, and can then be compiled as a solver is.
-    apart = eager and dynamics.is_markov and adapts(setup.design) and _due(tile) >= BLOCK
-    reach = program(_reach, eager=eager, updates=not apart)
+    # An update with a call of its own is compiled as a solver is, apart from the steps.
+    apart = eager and dynamics.is_markov and adapts(setup.design) and _due(tile) >= _STEPS_A_CALL
+    reach, calls = functools.partial(program, _reach, eager=eager), 1
     for start, stop in zip([0, *horizons], horizons, strict=False):
         while apart and (due := _due(tile)) < stop:
-            tile, _ = reach(setup, tile, readers, start, due)
-            start, tile = due, program(update_designs)(setup, tile)
-        tile, visits = reach(setup, tile, readers, start, stop)
+            tile, _ = reach(updates=False)(setup, tile, readers, start, due)
+            start, tile, calls = due, program(update_designs)(setup, tile), calls + 1
+            apart = _due(tile) >= _STEPS_A_CALL * calls
+        tile, visits = reach(updates=not apart)(setup, tile, readers, start, stop)
         if eager:
             dynamics.raise_fault(tile)
         core = _visited_core(dynamics.system.pattern, visits) if on_a_core else None

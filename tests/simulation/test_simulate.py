@@ -83,6 +83,21 @@ def test_updates_called_apart_are_those_made_inside_a_program():
         assert_array_equal(visits(steps), traced(steps))
 
 
+def test_updates_that_grow_frequent_are_all_made():
+    class Flipping(Design):
+        def init(self, model, steps):
+            return jnp.eye(2)[:, :1].repeat(model.num_states, axis=1)
+
+        def next_update(self, step):
+            return jnp.maximum(step + 1, 100)
+
+        def update(self, probabilities, tally):
+            return probabilities[::-1]
+
+    runs = simulate(dense_model(), Flipping(), SampleAverage(), steps=121, replications=2)
+    assert runs.visits.sum(axis=2).tolist() == [[110, 11]] * 2
+
+
 def test_a_path_is_replication_zero():
     model = dense_model()
     tally = jt.Tally.from_path(*jt.sample_path(KEY, model, Bernoulli(), steps=1000))

@@ -3,12 +3,12 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from ..._backend import cores, free_host_memory, side_by_side
+from ..._backend import cores, exclusive, free_host_memory, side_by_side
 from ..._base import as_count, as_seed
 from ...inference import CONFIDENCE, thresholds
 from .._bins import Bins
@@ -21,8 +21,10 @@ from ._levels import Metric, as_metrics, columns_of
 
 # More would take hours, and is most likely a mistake.
 _MOST_REPLAYS = 1_000_000
-# With fewer steps for each, threads would only wait for Python's lock. Each needs this much memory.
-_STEPS_A_THREAD, _BYTES_A_STEP = 2**15, 1024
+# With fewer of the log's steps for each, threads would only wait for Python's lock.
+_STEPS_A_THREAD = 2**15
+# At most what a replay takes for each step of the log.
+_BYTES_A_STEP = 1024
 # The replays that are drawn ahead for each thread.
 _ROUNDS = 8
 HEADLINE = "headline"
@@ -165,11 +167,16 @@ def _replays(
     jobs = (functools.partial(analyst.find, *each, metric, fake=True) for each in fakes)
     if (threads := min(cores(), len(log) // _STEPS_A_THREAD, room)) < 2:
         yield from (job() for job in jobs)
-        return
-    # BLAS's own threads would take up the other cores, mostly in waiting.
-    with threadpool_limits(1, "blas"):
+    else:
         while batch := list(itertools.islice(jobs, _ROUNDS * threads)):
-            yield from side_by_side(batch, threads)
+            yield from _on_threads(batch, threads)
+
+
+@exclusive
+def _on_threads(jobs: list[Callable[[], Finding]], threads: int) -> list[Finding]:
+    """BLAS's own threads would take up the cores. Its limit is global, so callers take turns."""
+    with threadpool_limits(1, "blas"):
+        return side_by_side(jobs, threads)
 
 
 def _outcomes(finding: Finding) -> Iterator[tuple[str, list[float]]]:
