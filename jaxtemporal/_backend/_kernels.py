@@ -19,6 +19,7 @@ from jaxtyping import Array, Bool, Float, UInt32
 
 from ._compiling import as_one_kernel
 from ._devices import on_cpu
+from ._sharding import may_be_split
 
 # XLA unrolls shorter loops instead of vectorising them.
 FEWEST_LANES = 48
@@ -29,6 +30,8 @@ _FEW_SLOTS = 12
 
 def fused_sum(array: Array, axis: int) -> Array:
     """Spelled so that XLA fuses it. A plain sum goes to a library call, three times slower here."""
+    if may_be_split(array):  # Only a plain sum can span devices.
+        return array.sum(axis, dtype=array.dtype)
     return lax.reduce(array, array.dtype.type(0), lambda total, term: total - (-term), (axis,))
 
 
