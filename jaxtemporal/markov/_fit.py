@@ -230,6 +230,6 @@ def unseen_rewards(tally: Tally, fitted: Model) -> tuple[Array, Array]:
         least = jnp.take_along_axis(control, abs(control).argmin(axis=0)[None], axis=0)
         return jnp.concatenate([least, treatments])
 
-    if len(counts) == 2:  # The same, without a join that XLA would not vectorise.
+    if len(counts) == 2:  # The same result, without the join.
         return loans(slice(None))
     return jax.tree.map(by_arm, loans(slice(1)), loans(slice(1, None)))

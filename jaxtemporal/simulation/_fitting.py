@@ -11,7 +11,7 @@ import numpy as np
 from .._backend import jit_solver, vmap_in_tiles
 from ..estimators import Estimator
 from ..inference import Estimate
-from ._driver import Totals, conclude_totals
+from ._concluding import Totals, conclude_totals
 
 # A batch has up to this many entries for each arm, which outweigh the fresh memory of a call.
 _BATCH_ENTRIES = 2**17

@@ -40,7 +40,8 @@ from ..designs import Design, StatefulDesign, adapts
 from ..estimators import Estimator, RunShape, needs_only_tally
 from ..inference import BATCHES, Estimate
 from ..markov import Core, Pattern, Sparse, System, core_around
-from ._driver import begin, conclude_reading, conclude_tallies, count_visits, go_on, update_designs
+from ._concluding import conclude_reading, conclude_tallies, count_visits
+from ._driver import begin, go_on, update_designs
 from ._dynamics import Dynamics, Tile
 from ._fitting import conclude_in_batches
 from ._random import Stream
